@@ -1,0 +1,1 @@
+"""The `gcodec` command: parses arguments and prints results."""

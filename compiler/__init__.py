@@ -1,0 +1,1 @@
+"""From `arch.json` to a bundle: IR, passes, partitions, kernels and ONNX."""

@@ -1,0 +1,146 @@
+"""The shape of `arch.json`. What its operations mean together is checked in `frontend`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gcodec.compiler import limits
+from gcodec.runtime.errors import GcodecError
+from gcodec.targets.schema import Strict, quoted, validate
+
+Reduction = Literal["max", "min", "mean", "sum"]
+Part = Literal["source", "target", "relative", "distance"]
+Act = Literal["none", "relu", "leaky_relu"]
+Codec = Literal["exact", "fp16", "int8"]
+Normalization = Literal["none", "unit_sphere", "unit_cube"]
+
+Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class _Input(Strict):
+    nodes: int = Field(ge=1, le=limits.NODES)
+    features: Width
+    normalize: Normalization = "none"
+
+
+class PointsInput(_Input):
+    kind: Literal["points"]
+
+    @property
+    def edges(self) -> int:
+        return 0
+
+
+class GraphInput(_Input):
+    kind: Literal["graph"]
+    edges: int = Field(ge=0, le=limits.EDGES)
+
+
+class Layer(Strict):
+    dim: Width
+    norm: Literal["none", "batch"] = "none"
+    act: Act = "none"
+
+
+class _Operation(Strict):
+    id: Text | None = None
+
+
+class _Sample(_Operation):
+    op: Literal["sample"]
+    k: int = Field(ge=1, le=limits.NEIGHBOURS)
+
+
+class KnnSample(_Sample):
+    method: Literal["knn"]
+    loop: bool = True
+
+
+class RandomSample(_Sample):
+    method: Literal["random"]
+    seed: int = 0
+
+
+class Aggregate(_Operation):
+    op: Literal["aggregate"]
+    message: list[Part] = Field(min_length=1, max_length=limits.LIST_ITEMS)
+    mlp: list[Layer] = Field(default=[], max_length=limits.LIST_ITEMS)
+    reduce: Reduction
+
+
+class Combine(_Operation, Layer):
+    op: Literal["combine"]
+
+
+class Pool(_Operation):
+    op: Literal["pool"]
+    reduce: list[Reduction] = Field(min_length=1, max_length=limits.LIST_ITEMS)
+
+
+class Connect(_Operation):
+    op: Literal["connect"]
+    mode: Literal["identity", "concat", "add"] = "identity"
+    sources: list[str] = Field(default=[], alias="from", max_length=limits.LIST_ITEMS)
+
+
+class Communicate(_Operation):
+    op: Literal["communicate"]
+    codec: Codec = "exact"
+
+
+InputSpec = PointsInput | GraphInput
+Sample = Annotated[KnnSample | RandomSample, Field(discriminator="method")]
+Operation = Annotated[Sample | Aggregate | Combine | Pool | Connect | Communicate, Field(discriminator="op")]
+
+
+class Architecture(Strict):
+    format: Literal[1] = 1
+    name: Text | None = None
+    input: InputSpec = Field(discriminator="kind")
+    ops: list[Operation] = Field(min_length=1, max_length=limits.OPERATIONS)
+    weights: Text | None = None
+    labels: list[str] | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        """Each operation's id, given or default."""
+        earlier: Counter[str] = Counter()
+        ids = []
+        for operation in self.ops:
+            ids.append(operation.id or f"{operation.op}{earlier[operation.op]}")
+            earlier[operation.op] += 1
+        return ids
+
+
+def parse_architecture(document: object) -> Architecture:
+    """Checks the keys and values of a decoded `arch.json`."""
+    return validate(Architecture, document)
+
+
+def read_architecture(path: Path) -> Architecture:
+    """Reads an `arch.json`, which is named after its file unless it says otherwise."""
+    with path.open("rb") as file:
+        content = file.read(limits.FILE_BYTES + 1)
+    if len(content) > limits.FILE_BYTES:
+        raise GcodecError(f"the file is past the limit of {limits.FILE_BYTES >> 20} MiB for an architecture")
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise GcodecError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except UnicodeDecodeError:
+        raise GcodecError("not UTF-8 text; give an architecture's JSON file, saved as UTF-8") from None
+    except (RecursionError, ValueError):
+        raise GcodecError("the JSON nests too deeply, or holds too long a number, to be an architecture") from None
+    architecture = parse_architecture(document)
+    return architecture.model_copy(update={"name": architecture.name or path.stem})
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise GcodecError(f"the key {quoted(key)} appears {count} times in one object; keep one")
+    return dict(pairs)

@@ -1,0 +1,180 @@
+"""Builds the IR of an architecture, exactly as it is written, and checks that its operations fit together."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from urllib.parse import quote
+
+import numpy as np
+
+from gcodec.compiler import arch, limits, ops
+from gcodec.compiler.ir import Graph, Node
+from gcodec.compiler.ops import Array, Kind
+from gcodec.runtime.errors import GcodecError
+from gcodec.targets.schema import quoted, suggestion
+
+Shape = tuple[int, ...]
+
+
+def build_graph(architecture: arch.Architecture, weights: Mapping[str, Array]) -> Graph:
+    """The unrewritten IR. `weights` must match `weight_shapes`."""
+    return _Builder(architecture, lambda name, _: weights[name].astype(np.float64)).build()
+
+
+def weight_shapes(architecture: arch.Architecture) -> dict[str, Shape]:
+    """The tensors that an architecture needs, in order of use. Raises `GcodecError` if it is not valid."""
+    shapes: dict[str, Shape] = {}
+
+    def record(name: str, shape: Shape) -> Array:
+        if name in shapes:
+            raise GcodecError(f"two layers would share the tensor {quoted(name)}; change this id")
+        shapes[name] = shape
+        return np.broadcast_to(0.0, shape)
+
+    _Builder(architecture, record).build()
+    parameters = sum(math.prod(shape) for shape in shapes.values())
+    if parameters > limits.PARAMETERS:
+        raise GcodecError(f"ops: {parameters:,} parameters are past the limit of {limits.PARAMETERS:,}")
+    return shapes
+
+
+def node_name(operation_id: str) -> str:
+    """The IR's name for an operation's result. Quoting leaves `/` and `@` free for derived names."""
+    return quote(operation_id, safe="", errors="backslashreplace")
+
+
+class _Builder:
+    def __init__(self, architecture: arch.Architecture, tensor: Callable[[str, Shape], Array]) -> None:
+        self.architecture = architecture
+        self.tensor = tensor
+        self.codecs: list[arch.Codec] = []
+        self.after_communicate = False
+        self.reach = cache(self._reach)
+        spec = architecture.input
+        self.x = Node("input", ops.Input(spec.features, spec.normalize), (), 0)
+        self.graph = Node("input/edges", ops.InputEdges(), (), 0) if spec.kind == "graph" else None
+        self.named = {"input": self.x}
+
+    def build(self) -> Graph:
+        self.check_size("input")
+        for index, (name, operation) in enumerate(zip(self.architecture.ids, self.architecture.ops, strict=True)):
+            try:
+                if name in self.named:
+                    raise GcodecError(f"the id {quoted(name)} is taken, defaults included; give this one another id")
+                self.apply(name, operation)
+            except GcodecError as error:
+                raise GcodecError(f"ops[{index}]: {error}") from None
+            self.check_size(f"ops[{index}]")
+            self.named[name] = self.x
+        if len(self.codecs) % 2:
+            self.codecs.append("exact")  # the result's implicit return
+        labels, width = self.architecture.labels, self.x.type.width
+        if labels is not None and len(labels) != width:
+            raise GcodecError(f"labels: there are {len(labels)} for {width} outputs; give one an output")
+        graph = Graph(self.architecture.input, self.reach(self.x, len(self.codecs)), len(self.codecs) + 1)
+        graph.verify()
+        return graph
+
+    def check_size(self, place: str) -> None:
+        nodes, width = self.architecture.input.nodes, self.x.type.width
+        if width > limits.WIDTH:
+            raise GcodecError(f"{place}: a width of {width:,} is past the limit of {limits.WIDTH:,}")
+        if self.x.type.kind is Kind.NODE and nodes * width > limits.VALUE_ELEMENTS:
+            raise GcodecError(
+                f"{place}: {nodes:,} nodes of width {width:,} are past the limit of {limits.VALUE_ELEMENTS:,} "
+                "numbers in one value; lower input.nodes or the width"
+            )
+
+    def _reach(self, value: Node, stage: int) -> Node:
+        """`value` as `stage` reads it. The device keeps what it has seen; the edge keeps nothing."""
+        if value.stage == stage or value.stage % 2 == stage % 2 == 0:
+            return value
+        if isinstance(value.op, ops.RandomTable):
+            return Node(f"{value.name}@{stage}", value.op, (), stage)
+        cut = stage - 1 if stage % 2 else value.stage
+        if cut + 1 < stage:
+            return self.reach(value, cut + 1)
+        return Node(f"{value.name}@{stage}", ops.Communicate(self.codecs[cut]), (self.reach(value, cut),), stage)
+
+    def emit(self, name: str, op: ops.Op, *inputs: Node) -> Node:
+        stage = len(self.codecs)
+        return Node(name, op, tuple(self.reach(value, stage) for value in inputs), stage)
+
+    def apply(self, operation_id: str, operation: arch.Operation) -> None:
+        name = node_name(operation_id)
+        if operation.op in ("sample", "aggregate", "pool") and self.x.type.kind is Kind.POOLED:
+            raise GcodecError(f"{operation.op} needs per-node features, but they are pooled; move it before the pool")
+        match operation:
+            case arch.KnnSample() | arch.RandomSample():
+                self.graph = self.sample(name, operation)
+            case arch.Aggregate():
+                self.x = self.aggregate(operation_id, operation)
+            case arch.Combine():
+                self.x = self.layer(name, operation_id, operation, self.x)
+            case arch.Pool():
+                self.x = self.emit(name, ops.Pool(tuple(operation.reduce)), self.x)
+            case arch.Connect(mode="identity"):
+                if operation.sources:
+                    raise GcodecError('an identity takes no "from"; set "mode" to "concat" or "add"')
+                return
+            case arch.Connect():
+                self.x = self.connect(name, operation)
+            case arch.Communicate():
+                if self.after_communicate:
+                    raise GcodecError("two communicates have no work between them; remove both")
+                self.codecs.append(operation.codec)
+        self.after_communicate = operation.op == "communicate"
+
+    def sample(self, name: str, operation: arch.KnnSample | arch.RandomSample) -> Node:
+        if isinstance(operation, arch.KnnSample):
+            table = self.emit(name, ops.Knn(operation.k, operation.loop), self.x)
+        else:
+            table = self.emit(name, ops.RandomTable(operation.k, operation.seed % 2**32))
+        nodes = self.architecture.input.nodes
+        edges = nodes * table.type.degree(nodes)
+        if edges > limits.EDGES:
+            raise GcodecError(f"{edges:,} edges are past the limit of {limits.EDGES:,}; lower k or input.nodes")
+        return table
+
+    def aggregate(self, operation_id: str, operation: arch.Aggregate) -> Node:
+        if self.graph is None:
+            raise GcodecError('points have no edges to aggregate over; put a "sample" before this')
+        name = node_name(operation_id)
+        parts = {part: self.emit(f"{name}/{part}", ops.Message(part), self.x, self.graph) for part in operation.message}
+        message = self.emit(f"{name}/message", ops.Concat(), *(parts[part] for part in operation.message))
+        for position, layer in enumerate(operation.mlp):
+            message = self.layer(f"{name}/mlp{position}", f"{operation_id}.mlp.{position}", layer, message)
+        return self.emit(name, ops.Reduce(operation.reduce), message, self.graph)
+
+    def layer(self, name: str, prefix: str, layer: arch.Layer, x: Node) -> Node:
+        weight = self.tensor(f"{prefix}.weight", (layer.dim, x.type.width))
+        chain: dict[str, ops.Op] = {"linear": ops.Linear(weight, self.tensor(f"{prefix}.bias", (layer.dim,)))}
+        if layer.norm == "batch":
+            names = ("weight", "bias", "running_mean", "running_var")
+            chain["norm"] = ops.BatchNorm(*(self.tensor(f"{prefix}.norm.{part}", (layer.dim,)) for part in names))
+        if layer.act != "none":
+            chain["act"] = ops.Activation(layer.act)
+        *inner, (_, last) = chain.items()
+        for role, op in inner:
+            x = self.emit(f"{name}/{role}", op, x)
+        return self.emit(name, last, x)
+
+    def connect(self, name: str, operation: arch.Connect) -> Node:
+        if not operation.sources:
+            raise GcodecError(f'{operation.mode} needs "from", a list of earlier ids')
+        for source in operation.sources:
+            if source not in self.named:
+                raise GcodecError(f'"from" names {quoted(source)}, not an earlier id; {suggestion(source, self.named)}')
+            width, current = self.named[source].type.width, self.x.type.width
+            if operation.mode == "add" and width != current:
+                raise GcodecError(
+                    f"cannot add {quoted(source)}, of width {width}, to features of width {current}; "
+                    "match the widths or use concat"
+                )
+        values = [*(self.named[source] for source in operation.sources), self.x]
+        if any(value.type.kind is Kind.NODE for value in values):
+            values = [
+                self.emit(f"{name}/repeat{position}", ops.Repeat(), value) if value.type.kind is Kind.POOLED else value
+                for position, value in enumerate(values)
+            ]
+        return self.emit(name, ops.Concat() if operation.mode == "concat" else ops.Add(), *values)

@@ -1,0 +1,12 @@
+"""The sizes past which an architecture is refused. `docs/architectures.md` lists them."""
+
+FILE_BYTES = 4 << 20
+OPERATIONS = 256
+LIST_ITEMS = 64
+NODES = 1 << 22
+EDGES = 1 << 28
+NEIGHBOURS = 1024
+WIDTH = 1 << 16
+PARAMETERS = 1 << 28
+# Kernels index with 32-bit integers, and a payload's length has to fit in one.
+VALUE_ELEMENTS = 1 << 29

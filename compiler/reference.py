@@ -1,0 +1,127 @@
+"""The meaning of a model: its IR evaluated in float64 with NumPy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from gcodec.compiler import ops
+from gcodec.compiler.arch import Normalization, Reduction
+from gcodec.compiler.ir import Graph, Node
+from gcodec.compiler.ops import Array, Kind
+from gcodec.runtime.agreement import squared_distances
+
+_COMBINE: dict[Reduction, np.ufunc] = {"max": np.maximum, "min": np.minimum, "mean": np.add, "sum": np.add}
+
+
+def evaluate(
+    graph: Graph, x: Array, edge_index: Array | None = None, tables: Mapping[str, Array] | None = None
+) -> Array:
+    """The model's output. `tables` replays a back end's neighbours, by kNN node name, in place of finding them."""
+    return trace(graph, x, edge_index, tables)[graph.output.name]
+
+
+def trace(
+    graph: Graph, x: Array, edge_index: Array | None = None, tables: Mapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """Every value but the per-edge ones, by node name. A table is `[n, degree]` and an edge list is `[2, e]`."""
+    run = _Run(np.asarray(x, np.float64), edge_index, {})
+    for node in graph.nodes:
+        if tables is not None and isinstance(node.op, ops.Knn):
+            run.values[node.name] = np.asarray(tables[node.name], np.int64)
+        else:
+            run.values[node.name] = run.compute(node)
+        if isinstance(node.op, ops.Reduce):
+            run.forget_edge_values(graph, node)
+    return {node.name: run.values[node.name] for node in graph.nodes if node.type.kind is not Kind.EDGE}
+
+
+@dataclass
+class _Run:
+    x: Array
+    edge_index: Array | None
+    values: dict[str, Array]
+
+    def compute(self, node: Node) -> Array:
+        inputs = [self.values[value.name] for value in node.inputs]
+        match node.op:
+            case ops.Input(normalize=normalize):
+                return _normalized(self.x, normalize).astype(np.float32).astype(np.float64)
+            case ops.InputEdges():
+                return np.asarray(self.edge_index, np.int64).reshape(2, -1)
+            case ops.Knn(loop=loop):
+                return _nearest(inputs[0], node.type.degree(len(self.x)), loop)
+            case ops.RandomTable(k=k, seed=seed):
+                slots = np.arange(len(self.x) * k, dtype=np.uint64) + np.uint64(1 + seed)
+                hashes = slots * np.uint64(ops.RANDOM_MULTIPLIER) % np.uint64(2**32)
+                return (hashes * np.uint64(len(self.x)) >> np.uint64(32)).astype(np.int64).reshape(-1, k)
+            case ops.Message(part=part):
+                sources, targets = self.edges(node.inputs[1])
+                if part in ("source", "target"):
+                    return np.asarray(inputs[0][sources if part == "source" else targets])
+                relative: Array = inputs[0][sources] - inputs[0][targets]
+                return relative if part == "relative" else np.linalg.norm(relative, axis=1, keepdims=True)
+            case ops.Reduce(reduction=reduction):
+                return _reduced(inputs[0], self.edges(node.inputs[1])[1], len(self.x), reduction)
+            case ops.Linear(weight=weight, bias=bias):
+                return np.asarray(inputs[0] @ weight.T + bias)
+            case ops.Bias(bias=bias):
+                return np.asarray(inputs[0] + bias)
+            case ops.BatchNorm(weight=weight, bias=bias, mean=mean, variance=variance):
+                return np.asarray((inputs[0] - mean) / np.sqrt(variance + ops.BATCH_NORM_EPSILON) * weight + bias)
+            case ops.Activation(act=act):
+                return np.where(inputs[0] > 0, inputs[0], inputs[0] * (ops.LEAKY_SLOPE if act == "leaky_relu" else 0))
+            case ops.Concat():
+                return np.concatenate(inputs, axis=-1)
+            case ops.Add():
+                return np.asarray(np.sum(inputs, axis=0))
+            case ops.Pool(reductions=reductions):
+                return np.concatenate([getattr(np, reduction)(inputs[0], axis=0) for reduction in reductions])
+            case ops.Repeat():
+                return np.tile(inputs[0], (len(self.x), 1))
+            case ops.Center():
+                return np.asarray(inputs[0] - inputs[0][0])
+            case ops.Communicate(codec="exact"):
+                return inputs[0]
+        raise ops.IllegalGraph(f"{node.name}: the reference has no rule for {type(node.op).__name__}")
+
+    def edges(self, graph: Node) -> tuple[Array, Array]:
+        value = self.values[graph.name]
+        if graph.type.kind is Kind.EDGE_LIST:
+            return value[0], value[1]
+        return value.ravel(), np.repeat(np.arange(len(value)), value.shape[1])
+
+    def forget_edge_values(self, graph: Graph, node: Node) -> None:
+        """They are k times the size of the rest."""
+        for value in node.inputs:
+            if value.type.kind is Kind.EDGE and graph.has_one_reader(value):
+                self.values.pop(value.name, None)
+                self.forget_edge_values(graph, value)
+
+
+def _normalized(x: Array, normalize: Normalization) -> Array:
+    if normalize == "none":
+        return x
+    # Measured from the first point, equal points centre to exactly zero, which a rounded mean would miss.
+    offsets = x[:, :3] - x[0, :3]
+    offsets -= offsets.mean(axis=0)
+    size = np.linalg.norm(offsets, axis=1).max() if normalize == "unit_sphere" else np.abs(offsets).max()
+    return np.concatenate([offsets / (size or 1.0), x[:, 3:]], axis=1)
+
+
+def _nearest(x: Array, degree: int, loop: bool) -> Array:
+    table = np.empty((len(x), degree), np.int64)
+    for node in range(len(x)):
+        order = np.argsort(squared_distances(x, node), kind="stable")
+        table[node] = (order if loop else order[order != node])[:degree]
+    return table
+
+
+def _reduced(messages: Array, targets: Array, nodes: int, reduction: Reduction) -> Array:
+    order = np.argsort(targets, kind="stable")
+    reached, starts, degrees = np.unique(targets[order], return_index=True, return_counts=True)
+    result = np.zeros((nodes, messages.shape[1]))
+    result[reached] = _COMBINE[reduction].reduceat(messages[order], starts, axis=0)
+    if reduction == "mean":
+        result[reached] /= degrees[:, None]
+    return result

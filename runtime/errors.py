@@ -1,0 +1,17 @@
+"""The errors that gcodec reports to its users. Each message names the place and the fix."""
+
+
+class GcodecError(Exception):
+    """A fault in what gcodec was given, rather than in gcodec."""
+
+
+class BundleError(GcodecError):
+    """A bundle that is missing, damaged, or built for another machine."""
+
+
+class InputError(GcodecError, ValueError):
+    """A sample or payload that the model cannot take."""
+
+
+class LinkError(GcodecError):
+    """The edge could not be reached, or refused the request."""
