@@ -1,6 +1,11 @@
 """The errors that gcodec reports to its users. Each message names the place and the fix."""
 
 
+def printable(text: str) -> str:
+    """Someone else's text, with anything that a terminal would act on written as an escape."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 class GcodecError(Exception):
     """A fault in what gcodec was given, rather than in gcodec."""
 

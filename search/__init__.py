@@ -1,0 +1,1 @@
+"""Makes and judges architectures. Only this package needs torch."""

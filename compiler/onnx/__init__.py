@@ -1,0 +1,1 @@
+"""Writes partitions as standard ONNX. `export.export_partition` is the way in."""

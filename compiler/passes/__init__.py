@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 from gcodec.compiler.ir import Graph
 from gcodec.compiler.ops import IllegalGraph
+from gcodec.compiler.passes.center_features import center_features
 from gcodec.compiler.passes.flatten_concats import flatten_concats
 from gcodec.compiler.passes.fold_batch_norm import fold_batch_norm
+from gcodec.compiler.passes.fuse_aggregates import fuse_aggregates
+from gcodec.compiler.passes.fuse_dense import fuse_dense
 from gcodec.compiler.passes.hoist_edge_layers import hoist_edge_layers
 from gcodec.compiler.passes.hoist_repeats import hoist_repeats
 from gcodec.compiler.passes.separate_messages import separate_messages
@@ -19,6 +22,13 @@ ALGEBRA: tuple[Pass, ...] = (
     separate_messages,
     flatten_concats,
     hoist_repeats,
+)
+
+# These follow for native code, and leave one node for each kernel.
+FUSION: tuple[Pass, ...] = (
+    center_features,
+    fuse_dense,
+    fuse_aggregates,
 )
 
 

@@ -1,0 +1,117 @@
+"""Loads a model into each engine."""
+
+import io
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from gcodec.compiler import arch
+from gcodec.compiler.ops import Array, Kind
+from gcodec.compiler.source import Source
+from gcodec.search.model import GnnModel
+
+from .dense import dense_module, nearest
+
+Runner = Callable[[Array], Array]
+Peer = Callable[[Source, int, bool], Runner]
+
+# OpenMP's and TBB's workers spin for a while after a call. Wait this long before timing another engine.
+SETTLE_SECONDS = 0.05
+
+
+def onnx_runtime(source: Source, threads: int, hoisted: bool) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its workers still spin between operators, which is its fastest setting, but rest once a call returns.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(_exported(source, hoisted), options, providers=["CPUExecutionProvider"])
+    return _ready(source, lambda x: session.run(None, {"x": x})[0])
+
+
+def open_vino(source: Source, threads: int, hoisted: bool) -> Runner:
+    import openvino  # only the `bench` extra installs it
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 where the processor has it
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others get
+    }
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(_exported(source, hoisted)), "CPU", settings).create_infer_request()
+    return _ready(source, lambda x: request.infer([x], share_inputs=True)[0])
+
+
+def torch_eager(source: Source, threads: int, hoisted: bool) -> Runner:
+    return _in_torch(source, threads, dense_module(source, hoisted))
+
+
+def torch_compiled(source: Source, threads: int, hoisted: bool) -> Runner:
+    # Freezing makes the weights constants, which lets Inductor pack them once.
+    with torch._inductor.config.patch(freezing=True):
+        return _in_torch(source, threads, torch.compile(dense_module(source, hoisted), fullgraph=True, dynamic=False))
+
+
+def pyg(source: Source, threads: int, hoisted: bool) -> Runner:
+    if hoisted:
+        raise ValueError("PyG's layers run a model only as it is written")
+    model = _PygModel(source.architecture)
+    model.load_weights(source.weights)
+    return _in_torch(source, threads, model.eval())
+
+
+class _PygModel(GnnModel):
+    """`MessagePassing` layers, with the other peers' kNN in place of the exact and slower one."""
+
+    def sample(self, operation: arch.KnnSample | arch.RandomSample, x: Tensor, batch: Tensor | None) -> Tensor:
+        if isinstance(operation, arch.RandomSample):
+            return super().sample(operation, x, batch)
+        degree = min(operation.k, len(x) - (not operation.loop))
+        sources = nearest(x, len(x), degree, operation.loop)
+        return torch.stack([sources.flatten(), torch.arange(len(x)).repeat_interleave(degree)])
+
+
+def _in_torch(source: Source, threads: int, model: Callable[[Tensor], Tensor]) -> Runner:
+    def run(x: Array) -> Array:
+        if torch.get_num_threads() != threads:  # one setting serves the whole process
+            torch.set_num_threads(threads)
+        with torch.inference_mode():
+            return model(torch.from_numpy(x)).numpy()
+
+    return _ready(source, run)
+
+
+def _exported(source: Source, hoisted: bool) -> bytes:
+    file = io.BytesIO()
+    example = (torch.from_numpy(_example(source)),)
+    with warnings.catch_warnings():
+        # The newer exporter would need onnxscript, and both engines optimise the graph themselves.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.onnx.export(dense_module(source, hoisted), example, file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def _example(source: Source) -> Array:
+    spec = source.architecture.input
+    return np.random.default_rng(0).standard_normal((spec.nodes, spec.features), np.float32)
+
+
+def _ready(source: Source, run: Runner) -> Runner:
+    """Pays for compiling and first allocations now, and drops the batch axis of a pooled result."""
+    for _ in range(2):
+        run(_example(source))
+    return (lambda x: run(x)[0]) if source.graph.output.type.kind is Kind.POOLED else run
+
+
+PEERS: dict[str, Peer] = {
+    "ONNX Runtime": onnx_runtime,
+    "OpenVINO": open_vino,
+    "torch eager": torch_eager,
+    "torch.compile": torch_compiled,
+    "PyG": pyg,
+}
+HOISTED_PEERS = tuple(name for name in PEERS if name != "PyG")

@@ -1,0 +1,94 @@
+"""Prints models, bundles and targets. Users' text is never read as markup or as terminal codes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gcodec.runtime.errors import printable
+from gcodec.runtime.wire import Field
+from gcodec.targets.target import Target
+
+Description = Mapping[str, Any]
+
+
+def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
+    _headline(model)
+    partitions = model["plans"][0]["partitions"]
+    for index, part in enumerate(partitions):
+        _line(f"  {part['side']} ({sides[index % 2].name}): {_operations(part)}")
+        if index + 1 < len(partitions):
+            _line(f"    {_crossing(part)}")
+    _line(f"Wrote {folder}. Next:")
+    _line(f"  gcodec verify {folder}")
+    action = "run cloud.npy" if model["input"]["kind"] == "points" else "run graph.npz"
+    action = action if model["trained"] else "bench"
+    if len(partitions) > 1:
+        _line(f"  copy {folder}/edge to the server, then:    python3 edge/gcodec.pyz serve")
+        action += " --edge 127.0.0.1:7447"
+        _line("  on another machine, forward that port:    ssh -N -L 7447:127.0.0.1:7447 SERVER &")
+    else:
+        _line("  the architecture has no communicate, so it all runs on the device and needs no server")
+    _line(f"  copy {folder}/device to the device, then:  python3 device/gcodec.pyz {action}")
+
+
+def model(model: Description) -> None:
+    _headline(model)
+    if "targets" in model:
+        _line("compiled for " + ", ".join(f"{side} {name}" for side, name in model["targets"].items()))
+    bounds, partitions = model["input"], model["plans"][0]["partitions"]
+    for index, part in enumerate(partitions):
+        _line(f"\npartition {index}, on the {part['side']}: {_operations(part)}")
+        rows = [(node["name"], node["op"], ", ".join(node["reads"]), node["shape"]) for node in part["graph"]]
+        _table(("value", "operation", "reads", "shape"), rows)
+        if index + 1 < len(partitions):
+            _line(f"\ncut {index}: {_crossing(part)}")
+            sizes, fields = (bounds["nodes"], bounds["edges"]), [Field(**field) for field in part["sent"]]
+            rows = [(x.name, str(list(x.shape(*sizes))), x.dtype, f"{x.size(*sizes):,}") for x in fields]
+            _table(("value", "shape", "type", "bytes"), rows)
+
+
+def targets(targets: Mapping[str, Target]) -> None:
+    rows = [
+        (name, target.isa.name, f"This machine, as {target.name}" if name == "host" else target.description)
+        for name, target in targets.items()
+    ]
+    _table(("target", "instructions", "machine"), rows)
+    _line("\nx86 code is tested on hardware. ARM code is tested under qemu, and has not been run or timed on a board.")
+    _line("For another machine, give the path of your own TOML file; docs/targets.md lists its keys.")
+
+
+def _headline(model: Description) -> None:
+    spec = model["input"]
+    edges = f" and {spec['edges']:,} edges" if spec["kind"] == "graph" else ""
+    weights = "" if model["trained"] else "; untrained, so its outputs mean nothing"
+    _line(
+        f"{model['name']}: {spec['kind']}, up to {spec['nodes']:,} nodes of {spec['features']} features{edges}{weights}"
+    )
+
+
+def _operations(part: Description) -> str:
+    return ", ".join(part["operations"]) or "no operations"
+
+
+def _crossing(part: Description) -> str:
+    return f"sends up to {part['sent_bytes']:,} bytes to the {'edge' if part['side'] == 'device' else 'device'}"
+
+
+def _line(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n", 1) if text.startswith("\n") else [text])))
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    if table.rows:
+        console = Console()
+        console.width = console.width if console.is_terminal else 160
+        console.print(Padding.indent(table, 2))

@@ -1,0 +1,91 @@
+"""Puts a set of files into a folder: all of them or none, and without touching any that gcodec did not write."""
+
+import fcntl
+import os
+import shutil
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from gcodec.runtime.errors import GcodecError
+
+LEDGER = "gcodec-files.txt"
+_LEDGER_TITLE = "# gcodec wrote these files, and a recompile may replace or remove them."
+_STAGING = ".gcodec-staging"
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def install(folder: Path, files: Mapping[str, bytes]) -> None:
+    """`files` are by their path inside `folder`."""
+    if folder.exists() and not folder.is_dir():
+        raise GcodecError(f"{folder} is a file; give -o a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {LEDGER: "\n".join([_LEDGER_TITLE, *sorted(files), ""]).encode(), **files}
+    staging = folder / _STAGING
+    with _locked(folder):
+        owned = _owned(folder)
+        for name in files.keys() - owned:
+            if os.path.lexists(folder / name):
+                raise GcodecError(f"{folder / name} is in the way, and gcodec did not write it; move it, or change -o")
+        shutil.rmtree(staging, ignore_errors=True)  # what a killed compile left
+        staging.mkdir()
+        try:
+            leaving = [(folder / name, staging / f"old{index}") for index, name in enumerate(sorted(owned))]
+            arriving = [(staging / f"new{index}", folder / name) for index, name in enumerate(files)]
+            for (staged, final), content in zip(arriving, files.values(), strict=True):
+                final.parent.mkdir(parents=True, exist_ok=True)
+                _write(staged, content, final)
+            _move_all([*leaving, *arriving])
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _owned(folder: Path) -> set[str]:
+    """Only plain files inside the folder count, whatever the ledger says."""
+    lines = (folder / LEDGER).read_text(errors="replace").splitlines() if (folder / LEDGER).is_file() else []
+    if lines[:1] != [_LEDGER_TITLE]:
+        return set()
+    inside = [name for name in [LEDGER, *lines[1:]] if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    return {name for name in inside if os.path.isfile(folder / name)}  # noqa: PTH113 (never raises)
+
+
+def _write(path: Path, content: bytes, final: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise GcodecError(f"cannot write {final}: {error.strerror}; any earlier bundle there is unchanged") from None
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    with _interrupts_deferred(), ExitStack() as undo:
+        for source, destination in moves:
+            source.replace(destination)
+            undo.callback(destination.replace, source)
+        undo.pop_all()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """By handlers, since a signal mask would cover only this thread."""
+    arrived: list[int] = []
+    with ExitStack() as restore:
+        restore.callback(lambda: [signal.raise_signal(number) for number in arrived])
+        with suppress(ValueError):  # only the main thread can set handlers
+            for number in _INTERRUPTS:
+                restore.callback(signal.signal, number, signal.signal(number, lambda got, _: arrived.append(got)))
+        yield
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

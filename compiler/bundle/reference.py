@@ -1,0 +1,59 @@
+"""What a bundle keeps to be checked against: the model as it was written, and the reference's answers."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from gcodec.compiler.arch import parse_architecture
+from gcodec.compiler.ops import Array, Knn
+from gcodec.compiler.plans import Plan
+from gcodec.compiler.reference import trace
+from gcodec.compiler.samples import trial_samples
+from gcodec.compiler.source import Source
+from gcodec.runtime.errors import BundleError
+from gcodec.runtime.manifest import Side
+from gcodec.runtime.vectors import pack_vectors
+
+FOLDER = "reference"
+_ARCHITECTURE, _WEIGHTS = "arch.json", "weights.safetensors"
+_VECTOR_NODES = 150
+
+
+def source_files(source: Source) -> dict[str, bytes]:
+    """Random weights are kept too, since NumPy may draw other ones later, but the architecture does not name them."""
+    architecture = source.architecture.model_copy(update={"weights": _WEIGHTS if source.trained else None})
+    document = {"format": architecture.format, **architecture.model_dump(by_alias=True, exclude_defaults=True)}
+    return {_ARCHITECTURE: json.dumps(document, indent=1).encode(), _WEIGHTS: safetensors.numpy.save(source.weights)}
+
+
+def digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def stored_source(bundle: Path, device: Side) -> Source:
+    files = {name: (bundle / FOLDER / name).read_bytes() for name in (_ARCHITECTURE, _WEIGHTS)}
+    if digests(files) != device.manifest["reference"]:
+        raise BundleError(f"{bundle / FOLDER} is damaged, or from another compile; recompile")
+    architecture = parse_architecture(json.loads(files[_ARCHITECTURE]))
+    return Source(architecture, safetensors.numpy.load(files[_WEIGHTS]), architecture.weights is not None)
+
+
+def stored_vectors(plan: Plan) -> bytes:
+    graph = plan.source.graph
+    names = [node.name for node in graph.nodes if isinstance(node.op, Knn)]
+    names += [field.name for layout in plan.layouts[:-1] for field in layout]
+    cases = []
+    for x, edge_index in trial_samples(graph, _VECTOR_NODES):
+        values = trace(graph, x, edge_index)
+        case = {f"v/{name}": _narrowed(values[name]) for name in names} | {"x": x, "output": values[graph.output.name]}
+        cases.append(case if edge_index is None else case | {"edge_index": edge_index})
+    return pack_vectors(cases)
+
+
+def _narrowed(value: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return value.astype(np.float32 if value.dtype.kind == "f" else np.int32)

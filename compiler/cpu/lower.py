@@ -1,0 +1,246 @@
+"""Chooses the kernels for each node of a fused partition."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from gcodec.compiler import fused, ops
+from gcodec.compiler.arch import Reduction
+from gcodec.compiler.cpu.kernels.aggregate import GatherReduce, Terms
+from gcodec.compiler.cpu.kernels.base import Kernel, round_up
+from gcodec.compiler.cpu.kernels.dense import Dense
+from gcodec.compiler.cpu.kernels.edge_mlp import EdgeMlp
+from gcodec.compiler.cpu.kernels.graphs import CopyIndices, EdgeLengths, RandomTable, SortEdges
+from gcodec.compiler.cpu.kernels.ingest import PLACEMENT_NUMBERS, Ingest, Placement
+from gcodec.compiler.cpu.kernels.knn import Knn
+from gcodec.compiler.cpu.kernels.pool import FinishPool, PoolBlocks, statistics_for
+from gcodec.compiler.cpu.kernels.rowwise import Center, Copy, SquaredNorms, Sum
+from gcodec.compiler.cpu.memory import ALIGNMENT, Block, Weights, place_in_arena
+from gcodec.compiler.cpu.program import Given, Operand, PayloadField, PlanCode, Program, Step
+from gcodec.compiler.ir import Node
+from gcodec.compiler.ops import Array, Kind, Type
+from gcodec.compiler.partition import Partition
+from gcodec.compiler.plans import Plan
+from gcodec.runtime.errors import GcodecError
+from gcodec.targets.target import Target
+
+
+def lower_side(plans: Sequence[Plan], side: str, target: Target) -> Program:
+    weights = Weights()
+    program = Program(side, target, [_lower_plan(plan, side, target, weights) for plan in plans], weights)
+    needed = len(weights.content) + program.arena_bytes + max(code.carry_bytes for code in program.plans)
+    if needed > target.isa.abi.address_limit:
+        raise GcodecError(
+            f"the {side} would need {needed >> 20:,} MiB at the input's bounds, past the limit of "
+            f"{target.isa.abi.address_limit >> 20:,} MiB for {target.name}; lower input.nodes or the widths"
+        )
+    return program
+
+
+def _lower_plan(plan: Plan, side: str, target: Target, weights: Weights) -> PlanCode:
+    carry: dict[Node, Block] = {}
+    steps = {
+        part.index: _Lowering(plan, part, target, weights, carry).run() for part in plan.fused if part.side == side
+    }
+    carry_bytes = ALIGNMENT  # the glue's header
+    for block in carry.values():
+        block.offset, carry_bytes = carry_bytes, carry_bytes + block.size
+    arenas = [place_in_arena([_arena_blocks(step) for step in part]) for part in steps.values()]
+    return PlanCode(plan, steps, carry_bytes, max(arenas, default=0))
+
+
+def _arena_blocks(step: Step) -> list[Block]:
+    return [operand for operand in step.operands if isinstance(operand, Block) and operand.region == "arena"]
+
+
+class _Lowering:
+    def __init__(self, plan: Plan, part: Partition, target: Target, weights: Weights, carry: dict[Node, Block]) -> None:
+        self.plan, self.part, self.target, self.weights, self.carry = plan, part, target, weights, carry
+        self.bounds = plan.graph.input
+        self.blocks = dict(carry)
+        self.steps: list[Step] = []
+        self.adjacency, self.lengths = cache(self._adjacency), cache(self._lengths)
+
+    def run(self) -> list[Step]:
+        for index, node in enumerate(self.part.received):
+            self.receive(index, node)
+        for node in self.part.nodes:
+            if not isinstance(node.op, ops.Repeat):
+                self.compute(node)
+        for index, node in enumerate(self.part.sent):
+            self.send(index, f"{node.name}/send", node.inputs[0])
+        if self.part.result:
+            self.send(0, "/result", self.part.result)
+        return self.steps
+
+    def emit(self, name: str, kernel: Kernel, *operands: Operand) -> None:
+        self.steps.append(Step(name, kernel, operands))
+
+    def stride(self, width: int) -> int:
+        return round_up(width, self.target.isa.lanes)
+
+    def edge_count(self, graph: Type) -> int:
+        return self.bounds.nodes * graph.degree(self.bounds.nodes) if graph.kind is Kind.TABLE else self.bounds.edges
+
+    def output(self, node: Node) -> Block:
+        """A value that the device needs again is made straight into the request's carry."""
+        if node.type.is_graph:
+            words = self.edge_count(node.type) * (2 if node.type.kind is Kind.EDGE_LIST else 1)
+        else:
+            words = self.stride(node.type.width) * (self.bounds.nodes if node.type.kind is Kind.NODE else 1)
+        block = self.blocks[node] = Block("carry" if node in self.part.saved else "arena", 4 * words)
+        if block.region == "carry":
+            self.carry[node] = block
+        return block
+
+    def value(self, node: Node) -> Block:
+        if node not in self.blocks:  # only a repeat is put off, since most of its readers take a stride of 0
+            self.join(node, [node])
+        return self.blocks[node]
+
+    def strided(self, node: Node) -> tuple[Block, int]:
+        if isinstance(node.op, ops.Repeat):
+            return self.value(node.inputs[0]), 0
+        return self.value(node), self.stride(node.type.width)
+
+    def row(self, node: Node, vector: Array) -> Block:
+        """Stores a vector, or the rows of a matrix, padded as features are."""
+        padding = [(0, 0)] * (vector.ndim - 1) + [(0, -vector.shape[-1] % self.target.isa.lanes)]
+        return self.weights.add(node.name, np.pad(vector, padding))
+
+    def receive(self, index: int, node: Node) -> None:
+        width, dtype = node.type.width, self.plan.layouts[self.part.index - 1][index].dtype
+        kernel: Kernel
+        if node.type.is_graph:
+            kernel = CopyIndices(self.target, node.type, dtype, "int32")
+        else:
+            kernel = Copy(self.target, width, _is_pooled(node), ((width, width),), self.stride(width), True)
+        self.emit(f"{node.name}/receive", kernel, PayloadField("received", index), self.output(node))
+
+    def send(self, index: int, name: str, node: Node) -> None:
+        width, dtype = node.type.width, self.plan.layouts[self.part.index][index].dtype
+        kernel: Kernel
+        if node.type.is_graph:
+            kernel = CopyIndices(self.target, node.type, "int32", dtype)
+        else:
+            kernel = Copy(self.target, width, _is_pooled(node), ((width, self.stride(width)),), width, True)
+        self.emit(name, kernel, self.value(node), PayloadField("sent", index))
+
+    def compute(self, node: Node) -> None:
+        target, width = self.target, node.type.width
+        match node.op:
+            case ops.Input(normalize=normalize):
+                operands: list[Operand] = [Given.X_TYPE, Given.X, Given.X]
+                if normalize != "none":
+                    operands.append(Block("arena", 8 * PLACEMENT_NUMBERS))
+                    self.emit(f"{node.name}/placement", Placement(target, width, normalize), *operands)
+                self.emit(node.name, Ingest(target, width, False, normalize != "none"), *operands, self.output(node))
+            case ops.InputEdges():
+                kernel = CopyIndices(target, node.type, "int64", "int32")
+                self.emit(node.name, kernel, Given.EDGE_INDEX, self.output(node))
+            case ops.Knn():
+                self.knn(node)
+            case ops.RandomTable(k=k, seed=seed):
+                self.emit(node.name, RandomTable(target, k, seed), self.output(node))
+            case ops.Center():
+                self.emit(node.name, Center(target, width, False), self.value(node.inputs[0]), self.output(node))
+            case ops.Concat() if len(node.inputs) == 1 and node not in self.part.saved:
+                self.blocks[node] = self.value(node.inputs[0])
+            case ops.Concat():
+                self.join(node, node.inputs)
+            case ops.Add():
+                blocks, strides = zip(*map(self.strided, node.inputs), strict=True)
+                self.emit(node.name, Sum(target, width, _is_pooled(node), strides), *blocks, self.output(node))
+            case ops.Pool(reductions=reductions):
+                (x,) = node.inputs
+                blockwise = PoolBlocks(target, x.type.width, statistics_for(reductions))
+                self.pool(node, blockwise, [self.value(x)], reductions)
+            case fused.Dense() as op:
+                self.dense(node, op)
+            case fused.Aggregate() as op:
+                self.aggregate(node, op)
+            case _:
+                raise ops.IllegalGraph(f"{node.name}: no kernel runs {type(node.op).__name__}")
+
+    def join(self, node: Node, parts: Sequence[Node]) -> None:
+        blocks, strides = zip(*map(self.strided, parts), strict=True)
+        inputs = tuple((part.type.width, stride) for part, stride in zip(parts, strides, strict=True))
+        kernel = Copy(self.target, node.type.width, _is_pooled(node), inputs, self.stride(node.type.width))
+        self.emit(node.name, kernel, *blocks, self.output(node))
+
+    def knn(self, node: Node) -> None:
+        width, operands = node.inputs[0].type.width, [self.value(x) for x in node.inputs]
+        filtered = len(operands) > 1
+        if filtered:
+            operands.append(Block("arena", 4 * self.bounds.nodes))
+            self.emit(f"{node.name}/norms", SquaredNorms(self.target, width, False), *operands[1:])
+        table = replace(node.type, width=max(node.type.degree(self.bounds.nodes), 1))
+        self.emit(node.name, Knn(self.target, width, table, filtered), *operands, self.output(node))
+
+    def dense(self, node: Node, op: fused.Dense) -> None:
+        factors = node.inputs[:-1] if op.bias is None else node.inputs
+        depths = tuple(x.type.width for x in factors)
+        kernel = Dense(self.target, depths, len(op.weight), op.act, _is_pooled(factors[0]), statistics_for(op.pools))
+        operands = [*map(self.value, factors), self.weights.add(node.name, kernel.tiling.panels.pack(op.weight))]
+        operands.append(self.value(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
+        if op.pools:
+            self.pool(node, kernel, operands, op.pools)
+        else:
+            self.emit(node.name, kernel, *operands, self.output(node))
+
+    def pool(
+        self, node: Node, kernel: Dense | PoolBlocks, operands: Sequence[Block], reductions: tuple[Reduction, ...]
+    ) -> None:
+        rows = -(-self.bounds.nodes // kernel.task_rows) * len(kernel.statistics)
+        statistics = Block("arena", 4 * rows * self.stride(kernel.width))
+        self.emit(f"{node.name}/blocks", kernel, *operands, statistics)
+        finish = FinishPool(self.target, kernel.width, reductions, kernel.task_rows)
+        self.emit(node.name, finish, statistics, self.output(node))
+
+    def aggregate(self, node: Node, op: fused.Aggregate) -> None:
+        graph, *features = node.inputs
+        operands = [*self.adjacency(graph)]
+        if op.neighbour:
+            operands.append(self.value(features.pop(0)))
+        if op.projection is not None:
+            operands.append(self.row(node, op.projection.T))
+        if op.target:
+            operands.append(self.value(features.pop(0)))
+        if op.distance is not None:
+            operands += [self.lengths(graph, features.pop(0)), self.row(node, op.distance)]
+        if op.bias is not None:
+            operands.append(self.row(node, op.bias))
+        projected = 0 if op.projection is None else op.projection.shape[1]
+        terms = Terms(
+            op.width, op.neighbour, projected, op.target, op.distance is not None, op.bias is not None, op.act
+        )
+        if not op.layers:
+            self.emit(
+                node.name, GatherReduce(self.target, graph.type, terms, op.reduction), *operands, self.output(node)
+            )
+            return
+        kernel = EdgeMlp(self.target, graph.type, terms, op.reduction, tuple((len(x.bias), x.act) for x in op.layers))
+        for layer, tiling in zip(op.layers, kernel.tilings, strict=True):
+            operands += [self.weights.add(node.name, tiling.panels.pack(layer.weight)), self.row(node, layer.bias)]
+        self.emit(node.name, kernel, *operands, self.output(node))
+
+    def _adjacency(self, graph: Node) -> tuple[Block, ...]:
+        if graph.type.kind is Kind.TABLE:
+            return (self.value(graph),)
+        by_target = Block("arena", 4 * self.bounds.edges), Block("arena", 4 * (self.bounds.nodes + 2))
+        self.emit(f"{graph.name}/sorted", SortEdges(self.target), self.value(graph), *by_target)
+        return by_target
+
+    def _lengths(self, graph: Node, x: Node) -> Block:
+        lengths, kernel = (
+            Block("arena", 4 * self.edge_count(graph.type)),
+            EdgeLengths(self.target, graph.type, x.type.width),
+        )
+        self.emit(f"{x.name}/lengths", kernel, *self.adjacency(graph), self.value(x), lengths)
+        return lengths
+
+
+def _is_pooled(node: Node) -> bool:
+    return node.type.kind is Kind.POOLED

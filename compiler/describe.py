@@ -1,0 +1,93 @@
+"""A model and its plans as plain data, which a manifest stores and `inspect` shows."""
+
+from pathlib import Path
+from typing import Any
+
+from gcodec.compiler import fused, ops
+from gcodec.compiler.ir import Node
+from gcodec.compiler.ops import Kind, Type
+from gcodec.compiler.plans import Plan, make_plans
+from gcodec.compiler.source import Source, read_source
+from gcodec.runtime.manifest import open_sides
+
+
+def describe_path(path: Path) -> dict[str, Any]:
+    """The model in an architecture's file or in a bundle's folder."""
+    if not path.is_dir():
+        source = read_source(path)
+        return describe_model(source, make_plans(source))
+    sides = open_sides(path)
+    return {**sides[0].manifest["models"][0], "targets": {side.name: side.target["name"] for side in sides}}
+
+
+def describe_model(source: Source, plans: list[Plan]) -> dict[str, Any]:
+    spec = source.architecture.input
+    return {
+        "name": source.name,
+        "trained": source.trained,
+        "input": {key: getattr(spec, key) for key in ("kind", "nodes", "edges", "features", "normalize")},
+        "labels": source.architecture.labels,
+        "plans": [_describe_plan(plan) for plan in plans],
+    }
+
+
+def _describe_plan(plan: Plan) -> dict[str, Any]:
+    written: list[list[str]] = [[] for _ in plan.partitions]
+    stage, architecture = 0, plan.source.architecture
+    for name, operation in zip(architecture.ids, architecture.ops, strict=True):
+        if operation.op != "communicate":
+            written[stage].append(name)
+        elif plan.graph.stages > 1:
+            stage += 1
+    partitions = [
+        {
+            "side": part.side,
+            "operations": written[part.index],
+            "graph": [_describe_node(node) for node in plan.fused[part.index].nodes],
+            "searches": [
+                {"name": node.name, "features": node.inputs[0].name, "k": node.op.k, "loop": node.op.loop}
+                for node in part.nodes
+                if isinstance(node.op, ops.Knn)
+            ],
+            "sent": [field._asdict() for field in plan.layouts[part.index]],
+            "sent_bytes": plan.sent_bytes(part.index),
+        }
+        for part in plan.partitions
+    ]
+    return {"id": plan.id, "output_bytes": plan.output_bytes, "partitions": partitions}
+
+
+def _describe_node(node: Node) -> dict[str, Any]:
+    return {
+        "name": node.name,
+        "op": _summary(node.op),
+        "reads": [x.name for x in node.inputs],
+        "shape": _shape(node.type),
+    }
+
+
+def _summary(op: ops.Op) -> str:
+    match op:
+        case ops.Input(normalize=normalize):
+            words = ["input", normalize]
+        case ops.InputEdges():
+            words = ["edges"]
+        case ops.Knn(k=k, loop=loop):
+            words = [f"knn k={k}", "" if loop else "no loop"]
+        case ops.RandomTable(k=k):
+            words = [f"random k={k}"]
+        case ops.Pool(reductions=reductions):
+            words = [f"pool {'+'.join(reductions)}"]
+        case fused.Dense(act=act, pools=pools):
+            words = ["dense", act, f"pool {'+'.join(pools)}" if pools else ""]
+        case fused.Aggregate():
+            terms = {op.neighbour: op.neighbour, "target": op.target, "distance": op.distance is not None}
+            gathered = "+".join(str(term) for term, present in terms.items() if present)
+            words = [f"gather {gathered}", op.act, *(f"layer {len(layer.bias)}" for layer in op.layers), op.reduction]
+        case _:
+            words = [type(op).__name__.lower()]
+    return ", ".join(word for word in words if word not in ("", "none"))
+
+
+def _shape(value: Type) -> str:
+    return {Kind.POOLED: f"[{value.width}]", Kind.EDGE_LIST: "[2, e]"}.get(value.kind, f"[n, {value.width}]")

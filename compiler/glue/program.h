@@ -1,0 +1,50 @@
+/* What the compiler generates for one side, as tables for the glue to walk. */
+#pragma once
+#include "gcodec.h"
+
+/* Every payload starts with its node count and its edge count. */
+#define HEADER_BYTES 8
+
+/* A neighbour table's sources for each node: k if it repeats, else at most the nodes that are not excluded. */
+typedef struct { uint32_t k, excluded, repeats; } degree;
+
+typedef struct { uint32_t fixed, per_node, per_edge, per_source; degree degree; } field;
+typedef struct { uint32_t count; const field *fields; } layout;
+
+typedef struct {
+  char *arena, *carry, *sent;
+  const char *weights, *received;
+  const layout *received_layout, *sent_layout;
+  const void *x;
+  const int64_t *edge_index;
+  int32_t x_type, nodes, edges;
+} frame;
+
+typedef struct { uint32_t width, stride; degree degree; void (*locate)(const frame *, gcodec_event *); } knn_trace;
+
+/* A step is ceil(nodes / task_rows) * task_columns independent tasks, or task_columns if task_rows is 0. */
+typedef struct {
+  const char *name;
+  int32_t (*run)(const frame *, int32_t task, char *scratch);
+  uint32_t task_rows, task_columns;
+  float cycles, cycles_per_node, cycles_per_edge;
+  const knn_trace *trace;
+} step;
+
+typedef struct { uint32_t runs_here, step_count; const step *steps; layout received, sent; } partition_code;
+
+/* A CPUID bit on x86 (leaf, then register 0 to 3), or a bit of AT_HWCAP on ARM. */
+typedef struct { uint32_t leaf, reg, bit; } cpu_feature;
+typedef struct { uint32_t count; const cpu_feature *features; uint32_t saved_state; const char *advice; } cpu_level;
+
+typedef struct {
+  gcodec_bundle bundle;
+  const partition_code *const *plans;
+  size_t weight_bytes, arena_bytes, scratch_bytes;
+  uint64_t weight_checksum;
+  const cpu_level *levels; /* the target's own, then ever older ones; the last needs nothing */
+} program;
+
+extern const program the_program;
+
+size_t field_offset(const layout *fields, uint32_t index, const frame *at);

@@ -1,0 +1,130 @@
+"""Checks a bundle's own machine code and ONNX against the float64 reference."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from gcodec.compiler import reference
+from gcodec.compiler.bundle import reference as stored
+from gcodec.compiler.ops import Array
+from gcodec.compiler.samples import trial_samples
+from gcodec.compiler.source import Source
+from gcodec.runtime.agreement import relative_error, table_fault
+from gcodec.runtime.errors import InputError
+from gcodec.runtime.manifest import PlanInfo, Side, open_sides
+from gcodec.runtime.native import NativeEngine, WrongMachine
+from gcodec.runtime.onnx_engine import OnnxEngine
+from gcodec.runtime.request import Engine, Observer, Request
+from gcodec.runtime.sample import Sample
+from gcodec.runtime.vectors import Finding, check_side
+from gcodec.targets.emulator import Crash, EmulatedEngine
+
+# The reference's kNN is quadratic, and an emulator is about a thousand times slower than this machine.
+_MOST_NODES = 2048
+_MOST_EMULATED_MULTIPLY_ADDS = 3e8
+
+
+def verify_bundle(path: Path) -> Iterator[Finding]:
+    """A whole bundle is checked end to end too. One side's folder has only its stored vectors to go by."""
+    sides = open_sides(path)
+    yield from (_check_stored(side) for side in sides if side is sides[0] or not side.is_idle)
+    if len(sides) > 1:
+        source = stored.stored_source(path, sides[0])
+        for backend in ("native", "onnx"):
+            for plan in sides[0].plans:
+                yield _check_plan(source, sides, plan, backend)
+
+
+def _machine_code_engine(side: Side, observer: Observer) -> Engine:
+    try:
+        return NativeEngine(side, observer=observer)
+    except WrongMachine:
+        return EmulatedEngine(side, observer=observer)
+
+
+class Replay:
+    """Runs a plan, and holds the reference to the neighbours that the run found."""
+
+    def __init__(self, source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> None:
+        self._source, self._plan, self._backend = source, plan, backend
+        self._searches = [search for part in plan.partitions for search in part.searches]
+        self._seen: dict[str, tuple[Array, Array]] = {}
+        with ExitStack() as opened:
+            used = sides[: len(plan.partitions)]
+            self._engines = [opened.enter_context(closing(self._open(side))) for side in used]
+            self.close = opened.pop_all().close
+
+    @property
+    def emulated(self) -> bool:
+        return any(isinstance(engine, EmulatedEngine) for engine in self._engines)
+
+    def run(self, sample: Sample) -> tuple[Array, dict[str, tuple[Array, Array]]]:
+        """The output, and each kNN's features and table."""
+        request, self._seen = Request(self._plan), {}
+        self._engines[0].start(request, sample)
+        while not request.finished:
+            self._engines[request.partition % 2].resume(request)
+        for search in self._searches if self._backend == "onnx" else ():
+            self._seen[search.name] = request.values[f"v/{search.features}"], request.values[f"v/{search.name}"]
+        return request.result(), self._seen
+
+    def check(self, sample: Sample) -> tuple[float, str]:
+        """The output's error, or infinity and the fault."""
+        output, seen = self.run(sample)
+        for search in self._searches:
+            if fault := table_fault(*seen[search.name], search.k, search.loop):
+                return np.inf, f"{search.name} on {len(sample.x)} nodes: {fault}"
+        tables = {name: table for name, (_, table) in seen.items()}
+        return relative_error(output, reference.evaluate(self._source.graph, *sample, tables)), ""
+
+    def _open(self, side: Side) -> Engine:
+        if self._backend == "onnx":
+            return OnnxEngine(side, edit=self._expose_searches)
+        return _machine_code_engine(side, self._observe)
+
+    def _observe(self, step: str, features: Array | None, table: Array | None) -> None:
+        if features is not None and table is not None:
+            self._seen[step] = features.copy(), table.copy()
+
+    def _expose_searches(self, content: bytes) -> bytes:
+        model = onnx.load_from_string(content)
+        watched = {f"v/{name}" for search in self._searches for name in (search.name, search.features)}
+        model.graph.output.extend(value for value in model.graph.value_info if value.name in watched)
+        return bytes(model.SerializeToString())
+
+
+def _check_stored(side: Side) -> Finding:
+    try:
+        try:
+            return check_side(side, partial(NativeEngine, side, 0))
+        except WrongMachine:
+            return check_side(side, partial(EmulatedEngine, side, 2), "on stored vectors, under qemu")
+    except WrongMachine as error:
+        return Finding(side.title, None, str(error))
+    except Crash as error:
+        return Finding(side.title, np.inf, str(error))
+
+
+def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> Finding:
+    subject = f"{'ONNX' if backend == 'onnx' else 'machine code'}, {'split' if len(plan.partitions) > 1 else 'all on the device'}"
+    try:
+        with closing(Replay(source, sides, plan, backend)) as replay:
+            nodes = _emulated_nodes(sides[0]) if replay.emulated else _MOST_NODES
+            samples = trial_samples(source.graph, nodes, seed=1)
+            error, fault = max(map(replay.check, samples))
+    except WrongMachine as problem:
+        return Finding(subject, None, str(problem))
+    except (Crash, InputError) as problem:
+        return Finding(subject, np.inf, str(problem))
+    basis = f"on 1 to {len(samples[-1].x):,} nodes{', under qemu' * replay.emulated}"
+    return Finding(subject, error, fault, basis)
+
+
+def _emulated_nodes(device: Side) -> int:
+    plan = device.plans[-1]
+    work = sum(plan.partitions[0].multiply_adds.values()) / plan.model.nodes
+    return int(np.clip(_MOST_EMULATED_MULTIPLY_ADDS / max(work, 1), 100, _MOST_NODES))

@@ -1,0 +1,118 @@
+"""Checks one side's machine code against the reference's answers that its folder stores.
+
+Near ties may swap, so each kNN is checked on its own features and then given the reference's neighbours. The other
+side's payloads are the reference's too, so a side needs nothing but itself.
+"""
+
+from __future__ import annotations
+
+import io
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from gcodec.runtime import wire
+from gcodec.runtime.agreement import TOLERANCE, relative_error, table_fault
+from gcodec.runtime.errors import BundleError, InputError
+from gcodec.runtime.manifest import VECTORS, PlanInfo, Side
+from gcodec.runtime.request import Engine, Observer, Request
+from gcodec.runtime.sample import Sample
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Finding(NamedTuple):
+    """The outcome of one check. With no `error`, it could not be run, and `note` says why."""
+
+    subject: str
+    error: float | None
+    note: str = ""
+    basis: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return "unchecked" if self.error is None else "passed" if self.error <= TOLERANCE else "FAILED"
+
+    def __str__(self) -> str:
+        error = f"largest error {self.error:.1e}" if self.error is not None and np.isfinite(self.error) else ""
+        subject = ", ".join(filter(None, [self.subject, self.basis]))
+        return f"{self.verdict:<9}  {subject}: {error}{self.note}"
+
+
+def report(findings: Iterable[Finding]) -> int:
+    """Prints each finding as it comes, and gives the exit status: 0 only if every one passed."""
+    verdicts, largest = [], 0.0
+    for finding in findings:
+        print(finding, flush=True)
+        verdicts.append(finding.verdict)
+        largest = max(largest, finding.error or 0.0)
+    if set(verdicts) != {"passed"}:
+        failed, unchecked = verdicts.count("FAILED"), verdicts.count("unchecked")
+        print(f"Not verified: of {len(verdicts)} checks, {failed} failed and {unchecked} could not be run.")
+        return 1
+    print(f"Verified: the largest error is {largest:.1e} of the largest value, within {TOLERANCE:.0e}.")
+    return 0
+
+
+def pack_vectors(cases: Sequence[Mapping[str, NDArray[Any]]]) -> bytes:
+    """A case has `x`, any `edge_index`, `output`, and `v/<name>` for each table and each value that crosses."""
+    file = io.BytesIO()
+    arrays: dict[str, Any] = {
+        f"{index}/{name}": value for index, case in enumerate(cases) for name, value in case.items()
+    }
+    np.savez(file, **arrays)
+    return file.getvalue()
+
+
+def _unpack_vectors(content: bytes) -> list[dict[str, NDArray[Any]]]:
+    cases: dict[str, dict[str, NDArray[Any]]] = {}
+    with np.load(io.BytesIO(content)) as arrays:
+        for key in arrays.files:
+            index, _, name = key.partition("/")
+            cases.setdefault(index, {})[name] = arrays[key]
+    return list(cases.values())
+
+
+def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str = "on stored vectors") -> Finding:
+    if side.is_idle:
+        raise BundleError(f"{side.folder}: the model has no cut, so the edge has no code; verify the device's folder")
+    searches = {search.name: search for part in side.plans[0].partitions for search in part.searches}
+    faults: list[str] = []
+    errors = [0.0]
+
+    def observe(step: str, features: NDArray[Any] | None, table: NDArray[Any] | None) -> None:
+        if features is not None and table is not None:
+            fault = table_fault(features, table, searches[step].k, searches[step].loop)
+            faults.extend([f"{step}: {fault}"] if fault else [])
+            table[...] = case[f"v/{step}"]
+
+    with closing(open_engine(observe)) as engine:
+        for case in _unpack_vectors(side.read(VECTORS)):
+            try:
+                errors += [_run_case(side, engine, plan, case) for plan in side.plans]
+            except InputError as error:
+                faults.append(str(error))
+    return Finding(side.title, float("inf") if faults else max(errors), "".join(faults[:1]), basis)
+
+
+def _run_case(side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDArray[Any]]) -> float:
+    sample, request, errors = Sample(case["x"], case.get("edge_index")), Request(plan), [0.0]
+    sizes = len(sample.x), 0 if sample.edge_index is None else sample.edge_index.shape[1]
+    for index, part in enumerate(plan.partitions):
+        is_last = index + 1 == len(plan.partitions)
+        if side.runs(index):
+            request.partition = index
+            engine.resume(request) if index else engine.start(request, sample)
+        if is_last:
+            errors += [relative_error(request.result(), case["output"])] if side.runs(index) else []
+            break
+        expected = {field.name: case[f"v/{field.name}"] for field in part.sent}
+        if side.runs(index):
+            sent = wire.decode(part.sent, request.payload.content)
+            for field in part.sent:
+                error = relative_error(sent[field.name], expected[field.name])
+                errors.append(float("inf") if field.is_graph and error else error)
+        request.payload.fill(wire.encode(part.sent, *sizes, expected))
+    return max(errors)

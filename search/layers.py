@@ -1,0 +1,94 @@
+"""The torch modules and functions behind an architecture's operations, `sample` apart."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import scatter
+
+from gcodec.compiler import arch
+from gcodec.compiler.ops import BATCH_NORM_EPSILON, LEAKY_SLOPE
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Stores only the format's four tensors, and trains on batches too small to have a variance."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=BATCH_NORM_EPSILON)
+        self.register_buffer("num_batches_tracked", self.num_batches_tracked, persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if len(input) > 1:
+            return super().forward(input)
+        return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        # torch's own would add the batch count to a plain dictionary, and then call it unexpected.
+        nn.Module._load_from_state_dict(self, *arguments, **keywords)
+
+
+class Layer(nn.Linear):
+    def __init__(self, width: int, spec: arch.Layer) -> None:
+        super().__init__(width, spec.dim)
+        self.norm = BatchNorm(spec.dim) if spec.norm == "batch" else nn.Identity()
+        self.act = spec.act
+
+    def forward(self, input: Tensor) -> Tensor:
+        x: Tensor = self.norm(super().forward(input))
+        if self.act == "none":
+            return x
+        return functional.relu_(x) if self.act == "relu" else functional.leaky_relu_(x, LEAKY_SLOPE)
+
+
+class Aggregate(MessagePassing):  # type: ignore[misc]
+    def __init__(self, width: int, spec: arch.Aggregate) -> None:
+        super().__init__(aggr=spec.reduce)
+        self.parts = tuple(spec.message)
+        self.out_features = sum(1 if part == "distance" else width for part in self.parts)
+        self.mlp = nn.Sequential()
+        for layer in spec.mlp:
+            self.mlp.append(Layer(self.out_features, layer))
+            self.out_features = layer.dim
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        reduced: Tensor = self.propagate(edge_index, x=x)
+        return reduced
+
+    def message(self, x_i: Tensor, x_j: Tensor) -> Tensor:
+        values = {"source": x_j, "target": x_i}
+        if "relative" in self.parts or "distance" in self.parts:
+            values["relative"] = x_j - x_i
+        if "distance" in self.parts:
+            # Unlike the root of a sum, a norm has a finite gradient at zero, where every self-loop is.
+            values["distance"] = torch.linalg.vector_norm(values["relative"], dim=1, keepdim=True)
+        parts = [values[part] for part in self.parts]
+        messages: Tensor = self.mlp(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        return messages
+
+
+def pool(x: Tensor, batch: Tensor | None, reductions: Sequence[arch.Reduction]) -> Tensor:
+    """`[graphs, width]` for each reduction, side by side."""
+    if batch is not None:
+        return torch.cat([scatter(x, batch, reduce=reduction) for reduction in reductions], dim=1)
+    whole = {"max": x.amax, "min": x.amin, "mean": x.mean, "sum": x.sum}
+    return torch.cat([whole[reduction](0)[None] for reduction in reductions], dim=1)
+
+
+def normalize(x: Tensor, batch: Tensor | None, mode: arch.Normalization) -> Tensor:
+    """Each graph on its own, in float64, and then rounded to fp32 as on every other way into a model."""
+    if mode == "none":
+        return x.float()
+    if batch is None:
+        batch = torch.zeros(len(x), dtype=torch.long, device=x.device)
+    position = x[:, :3].double()
+    # Measured from a corner of their box, equal points centre to exactly zero, which a rounded mean would miss.
+    position = position - scatter(position.detach(), batch, reduce="min")[batch]
+    position = position - scatter(position, batch, reduce="mean")[batch]
+    radii = torch.linalg.vector_norm(position, ord=2 if mode == "unit_sphere" else math.inf, dim=1)
+    size = scatter(radii, batch, reduce="max")
+    position = position / torch.where(size > 0, size, 1.0)[batch, None]
+    return torch.cat([position.float(), x[:, 3:].float()], dim=1)

@@ -1,0 +1,149 @@
+"""Any architecture as a trainable PyG module.
+
+It reads the operations itself rather than through the IR, so that it and the reference check each other.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+import torch
+from safetensors.numpy import save as serialize
+from torch import Tensor, nn
+
+from gcodec.compiler import arch
+from gcodec.compiler.frontend import weight_shapes
+from gcodec.compiler.ops import Array
+from gcodec.runtime.errors import GcodecError, InputError
+from gcodec.search.layers import Aggregate, Layer, normalize, pool
+from gcodec.search.neighbours import knn_graph, random_graph
+from gcodec.targets.schema import quoted, suggestion
+
+
+class GnnModel(nn.Module):
+    """The keys of `state_dict()` are the names in a weights file, except under an id that torch cannot take as a
+    module's name, such as one with a dot. `weights` and `load_weights` use the file's names for every id.
+    """
+
+    # Empty, but converted with the module, so that one with no weights knows its precision too.
+    precision: Tensor
+
+    def __init__(self, architecture: arch.Architecture) -> None:
+        super().__init__()
+        weight_shapes(architecture)  # refuses an invalid one
+        self.architecture = architecture
+        self.register_buffer("precision", torch.empty(0), persistent=False)
+        self._module_names: dict[str, str] = {}
+        width = architecture.input.features
+        widths = {"input": width}
+        for index, (name, operation) in enumerate(zip(architecture.ids, architecture.ops, strict=True)):
+            match operation:
+                case arch.Aggregate():
+                    width = self._add(name, Aggregate(width, operation))
+                case arch.Combine():
+                    width = self._add(name, Layer(width, operation))
+                case arch.Pool():
+                    width *= len(operation.reduce)
+                case arch.Connect(mode="concat"):
+                    width += sum(widths[source] for source in operation.sources)
+                case arch.Communicate(codec=codec) if codec != "exact":
+                    raise GcodecError(f'ops[{index}]: the codec "{codec}" cannot be trained; use "exact"')
+            widths[name] = width
+
+    def _add(self, operation_id: str, module: Layer | Aggregate) -> int:
+        name = operation_id
+        if "." in name or name.startswith("%") or hasattr(self, name):
+            name = "%" + quote(name, safe="", errors="backslashreplace").replace(".", "%2E")
+        self._module_names[operation_id] = name
+        self.add_module(name, module)
+        return module.out_features
+
+    def forward(self, x: Tensor, edge_index: Tensor | None = None, batch: Tensor | None = None) -> Tensor:
+        """`[graphs, width]` if the result is pooled, else `[nodes, width]`. `batch` gives each node's graph."""
+        spec = self.architecture.input
+        if x.dim() != 2 or not len(x) or x.shape[1] != spec.features:
+            raise InputError(f"x has shape {list(x.shape)}; give [nodes, {spec.features}], with any graphs stacked")
+        if (edge_index is None) == (spec.kind == "graph"):
+            fix = "give its edge_index" if edge_index is None else "leave out edge_index, and pass batch by name"
+            raise InputError(f'the input is of kind "{spec.kind}"; {fix}')
+        x, pooled = normalize(x, batch, spec.normalize).to(self.precision.dtype), False
+        kept = {name for op in self.architecture.ops if isinstance(op, arch.Connect) for name in op.sources}
+        earlier = {"input": (x, pooled)}
+        for name, operation in zip(self.architecture.ids, self.architecture.ops, strict=True):
+            match operation:
+                case arch.KnnSample() | arch.RandomSample():
+                    edge_index = self.sample(operation, x, batch)
+                case arch.Aggregate():
+                    x = self.get_submodule(self._module_names[name])(x, edge_index)
+                case arch.Combine():
+                    x = self.get_submodule(self._module_names[name])(x)
+                case arch.Pool():
+                    x, pooled = pool(x, batch, operation.reduce), True
+                case arch.Connect(mode="concat" | "add"):
+                    values = [*(earlier[source] for source in operation.sources), (x, pooled)]
+                    parts, pooled = _aligned(values, batch)
+                    x = torch.cat(parts, dim=1) if operation.mode == "concat" else sum(parts[1:], parts[0])
+            if name in kept:
+                earlier[name] = (x, pooled)
+        return x
+
+    def sample(self, operation: arch.KnnSample | arch.RandomSample, x: Tensor, batch: Tensor | None) -> Tensor:
+        """The edges `[2, e]` that a `sample` operation gives these features."""
+        if isinstance(operation, arch.KnnSample):
+            return knn_graph(x, operation.k, batch, operation.loop)
+        return random_graph(x, operation.k, batch, operation.seed)
+
+    def weights(self) -> dict[str, Array]:
+        """Float32 copies of the tensors, under their names in a weights file."""
+        return {name: tensor.cpu().float().numpy().copy() for name, tensor in self._tensors().items()}
+
+    def load_weights(self, weights: Mapping[str, Array]) -> None:
+        """Takes exactly the names and shapes that `weights()` gives, or changes nothing."""
+        tensors = self._tensors()
+        for name in weights:
+            if name not in tensors:
+                fix = suggestion(name, tensors) if tensors else "this model has no weights"
+                raise GcodecError(f"no layer uses the tensor {quoted(name)}; {fix}")
+        for name, tensor in tensors.items():
+            if name not in weights or weights[name].shape != tensor.shape:
+                raise GcodecError(f"the tensor {quoted(name)} must be given, with shape {list(tensor.shape)}")
+        for name, tensor in tensors.items():
+            tensor.copy_(torch.tensor(weights[name]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the architecture to `path`, a JSON file, and the weights beside it as `<stem>.safetensors`."""
+        path = Path(path)
+        if path.suffix != ".json":
+            raise GcodecError(f"{path}: give the path of the architecture's file, ending in .json")
+        weights_path = path.with_suffix(".safetensors")
+        architecture = self.architecture.model_copy(update={"format": 1, "weights": weights_path.name})
+        document = architecture.model_dump_json(by_alias=True, exclude_unset=True, exclude_none=True, indent=2)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_whole(weights_path, serialize(self.weights()))
+        _write_whole(path, f"{document}\n".encode())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{operation_id}.{key}": tensor
+            for operation_id, name in self._module_names.items()
+            for key, tensor in self.get_submodule(name).state_dict().items()
+        }
+
+
+def _aligned(values: list[tuple[Tensor, bool]], batch: Tensor | None) -> tuple[list[Tensor], bool]:
+    """Repeats each pooled value for its graph's nodes, unless all of them are pooled."""
+    nodes = next((len(x) for x, pooled in values if not pooled), None)
+    if nodes is None:
+        return [x for x, _ in values], True
+    return [x if not pooled else x.expand(nodes, -1) if batch is None else x[batch] for x, pooled in values], False
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """An interrupted save must not cost the checkpoint before it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
