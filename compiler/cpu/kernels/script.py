@@ -47,7 +47,11 @@ def bits(value: Expr, dtype: str) -> Expr:
 
 def let(value: Expr) -> Expr:
     """Evaluates `value` here, once. `T.Bind` would send it through TVM's analyser, which fails on vector masks."""
-    return value if isinstance(value, int) else Register(value).value
+    if isinstance(value, int):
+        return value
+    if dtype_of(value).startswith("bool"):  # TVM stores a vector of them wrongly
+        return differs(Register(convert(value, "int32")).value, 0)
+    return Register(value).value
 
 
 def select(condition: Expr, chosen: Expr, other: Expr) -> Expr:
