@@ -110,7 +110,8 @@ def _check_stored(side: Side) -> Finding:
 
 
 def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> Finding:
-    subject = f"{'ONNX' if backend == 'onnx' else 'machine code'}, {'split' if len(plan.partitions) > 1 else 'all on the device'}"
+    mapping = "split" if len(plan.partitions) > 1 else "all on the device"
+    subject = f"{'ONNX' if backend == 'onnx' else 'machine code'}, {mapping}"
     try:
         with closing(Replay(source, sides, plan, backend)) as replay:
             nodes = _emulated_nodes(sides[0]) if replay.emulated else _MOST_NODES

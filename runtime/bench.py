@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from gcodec.runtime.errors import printable
-from gcodec.runtime.manifest import SIDES
+from gcodec.runtime.manifest import SIDES, ModelInfo
 from gcodec.runtime.model import Model
 from gcodec.runtime.sample import Sample, random_sample
 
@@ -18,9 +18,9 @@ _WARM_UP_SECONDS = 0.2
 MOST_REQUESTS = 1_000_000
 
 
-def random_samples(model: Model) -> list[Sample]:
+def random_samples(info: ModelInfo) -> list[Sample]:
     """Inputs at the model's bounds."""
-    info, random = model.info, np.random.default_rng(0)
+    random = np.random.default_rng(0)
     count = min(max(_SAMPLE_NUMBERS // (info.nodes * info.features + info.edges), 1), _SAMPLES)
     edges = info.edges if info.kind == "graph" else None
     return [random_sample(random, info.nodes, info.features, edges) for _ in range(count)]
@@ -60,7 +60,7 @@ def measure(model: Model, samples: Sequence[Sample], seconds: float, requests: i
 def describe(report: dict[str, Any]) -> str:
     latency = "  ".join(f"{rank} {value:.3f} ms" for rank, value in report["latency_ms"].items())
     lines = [
-        f"{printable(report['model'])}: measured over {report['requests']:,} requests of up to {report['nodes']:,} nodes",
+        f"{printable(report['model'])}: measured over {report['requests']:,} requests of {report['nodes']:,} nodes",
         f"  latency     {latency}",
         f"  throughput  {report['throughput_per_s']:,.1f} requests a second, one at a time",
         f"  payloads    {report['bytes']['to_edge']:,} bytes to the edge, {report['bytes']['to_device']:,} back",

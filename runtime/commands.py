@@ -136,7 +136,7 @@ def _bench(options: argparse.Namespace) -> int:
                 samples.append(read_sample(Path(name), model.info))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-        report = bench.measure(model, samples or bench.random_samples(model), options.seconds, options.requests)
+        report = bench.measure(model, samples or bench.random_samples(model.info), options.seconds, options.requests)
     print(json.dumps(report) if options.json else bench.describe(report))
     return 0
 

@@ -15,7 +15,7 @@ _DESCRIPTIONS = {
 
 
 def process_machine() -> str:
-    """Read from the interpreter's own ELF header: `uname` reports the kernel, which may be 64-bit under 32-bit Python."""
+    """From the interpreter's ELF header: `uname` reports the kernel, which may be 64-bit under 32-bit Python."""
     with Path("/proc/self/exe").open("rb") as file:
         code = int.from_bytes(file.read(20)[18:], "little")
     return _ELF_MACHINES.get(code, f"ELF machine {code}")

@@ -34,7 +34,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class Isa:
-    """`cpus` are the LLVM models to schedule for, the default first; fp32 code for any of them needs only `features`."""
+    """`cpus` are the LLVM models to schedule for, the default first; fp32 code for each needs only `features`."""
 
     name: str
     abi: Abi

@@ -7,7 +7,7 @@
 
 #include "gcodec.h"
 
-#define FIND(name) __typeof__(&name) name = (__typeof__(&name))dlsym(library, #name)
+#define FIND(name) __typeof__(&gcodec_##name) call_##name = dlsym(library, "gcodec_" #name)
 
 enum { DONE, KNN };
 
@@ -48,21 +48,21 @@ static void finish(gcodec_status status, const char *text, const gcodec_buffer *
 int main(int count, char **arguments) {
   void *library = count == 4 ? dlopen(arguments[1], RTLD_NOW) : NULL;
   if (!library) return fprintf(stderr, "%s\n", count == 4 ? dlerror() : "wrong arguments"), 1;
-  FIND(gcodec_describe); FIND(gcodec_create); FIND(gcodec_observe);
-  FIND(gcodec_start); FIND(gcodec_resume); FIND(gcodec_status_text);
+  FIND(describe); FIND(create); FIND(observe);
+  FIND(start); FIND(resume); FIND(status_text);
   gcodec_context *context;
   gcodec_buffer carry = {0}, output = {0};
-  gcodec_status status = gcodec_create(arguments[2], atoi(arguments[3]), &context);
-  gcodec_observe(context, observe, NULL);
-  for (uint32_t i = 0; i < gcodec_describe()->plan_count; i++) {
-    const gcodec_plan *plan = &gcodec_describe()->plans[i];
+  gcodec_status status = call_create(arguments[2], atoi(arguments[3]), &context);
+  call_observe(context, observe, NULL);
+  for (uint32_t i = 0; i < call_describe()->plan_count; i++) {
+    const gcodec_plan *plan = &call_describe()->plans[i];
     if (plan->carry_bytes > carry.capacity) carry.capacity = plan->carry_bytes;
     if (plan->output_bytes > output.capacity) output.capacity = plan->output_bytes;
   }
   carry.data = allocate(carry.capacity);
   output.data = allocate(output.capacity);
   for (;;) {
-    finish(status, gcodec_status_text(status), &output);
+    finish(status, call_status_text(status), &output);
     struct { uint32_t plan, partition, type, nodes, features, edges, bytes; } call;
     take(&call, sizeof call);
     int64_t *edge_index = allocate((size_t)16 * call.edges);
@@ -70,8 +70,8 @@ int main(int count, char **arguments) {
     take(edge_index, (size_t)16 * call.edges);
     take(input.data, call.bytes);
     gcodec_sample sample = {input.data, call.type, call.nodes, call.features, edge_index, call.edges};
-    status = call.partition ? gcodec_resume(context, call.plan, call.partition, &input, &carry, &output)
-                            : gcodec_start(context, call.plan, &sample, &carry, &output);
+    status = call.partition ? call_resume(context, call.plan, call.partition, &input, &carry, &output)
+                            : call_start(context, call.plan, &sample, &carry, &output);
     free(edge_index);
     free(input.data);
   }

@@ -13,6 +13,6 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Older OpenVINOs ignore that variable, but all fall back on a silent stand-in when this module cannot be imported.
 sys.modules.update({"openvino_telemetry": None})  # type: ignore[dict-item]
 
-from .engines import HOISTED_PEERS, PEERS, SETTLE_SECONDS
+from .engines import HOISTED_PEERS, PEERS, SETTLE_SECONDS  # noqa: E402
 
 __all__ = ["HOISTED_PEERS", "PEERS", "SETTLE_SECONDS"]

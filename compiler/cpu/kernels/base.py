@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
-from tvm.tirx.script import builder as T
 from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
 
 from gcodec.compiler.arch import Act, Reduction
 from gcodec.compiler.cpu.kernels.script import (

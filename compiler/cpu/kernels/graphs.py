@@ -5,6 +5,7 @@ before it is read. Indices are int32, and in range once they are in the arena.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -107,12 +108,14 @@ class RandomTable(Kernel):
         return Work(per_node=self.k)
 
     def emit(self, frame: Frame) -> None:
-        table = frame.operand("int32")
+        table, wide = frame.operand("int32"), partial(tirx.const, dtype="uint64")
         first, end = frame.block(self.task_rows)
         with loop(first * self.k, end * self.k) as slot:
-            position = convert(slot, "uint32") + tirx.const((1 + self.seed) % 2**32, "uint32")
-            hashed = convert(position * tirx.const(RANDOM_MULTIPLIER, "uint32"), "uint64")
-            table.store(slot, convert(hashed * convert(frame.nodes, "uint64") >> tirx.const(32, "uint64"), "int32"))
+            # TVM tells LLVM that no integer wraps, so arithmetic modulo 2³² is done in 64 bits.
+            low_half = wide(2**32 - 1)
+            position = (convert(slot, "uint64") + wide(1 + self.seed)) & low_half
+            hashed = (position * wide(RANDOM_MULTIPLIER)) & low_half
+            table.store(slot, convert((hashed * convert(frame.nodes, "uint64")) >> wide(32), "int32"))
 
 
 @dataclass(frozen=True)

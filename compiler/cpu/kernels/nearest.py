@@ -12,12 +12,11 @@ from gcodec.compiler.cpu.kernels.script import (
     Expr,
     Register,
     any_lane,
-    bits,
-    convert,
     differs,
     each,
     equal,
     greatest,
+    intrinsic,
     lanes_of,
     least,
     let,
@@ -165,6 +164,5 @@ def _bit(position: int) -> int:
 
 
 def _without_lowest_bit(word: Expr) -> Expr:
-    # Unsigned, because a signed subtraction that wraps is undefined.
-    unsigned = bits(word, "uint32")
-    return bits(unsigned & (unsigned - convert(splat(1, lanes_of(word)), "uint32")), "int32")
+    # Saturating, because TVM tells LLVM that no subtraction wraps.
+    return word & intrinsic("usub.sat", word, splat(1, lanes_of(word)))

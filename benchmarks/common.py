@@ -1,0 +1,52 @@
+"""What the benchmarks share: inputs, bundles and interleaved timing."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from gcodec.compiler.bundle.write import compile_bundle
+from gcodec.compiler.ops import Array
+from gcodec.compiler.source import Source
+from gcodec.targets.target import find_target
+
+_CLOUDS = 16
+_TURN_SECONDS = 0.1
+
+
+def clouds(source: Source) -> list[Array]:
+    """ModelNet40 test clouds if `GCODEC_DATA` has them at this size, and else random ones."""
+    spec, path = source.architecture.input, Path(os.environ.get("GCODEC_DATA", ""), "modelnet/modelnet40_test.npz")
+    if path.exists() and spec.features == 3 and spec.nodes <= 1024:
+        points = np.load(path)["points"]
+        return [x[: spec.nodes].astype(np.float32) for x in points[:: len(points) // _CLOUDS]]
+    return list(np.random.default_rng(0).uniform(-1, 1, (_CLOUDS, spec.nodes, spec.features)).astype(np.float32))
+
+
+@contextmanager
+def compiled(source: Source, target: str = "host") -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        compile_bundle(source, find_target(target), find_target(target), Path(folder))
+        yield Path(folder)
+
+
+def interleaved(
+    runners: Mapping[str, Callable[[Array], object]], inputs: Sequence[Array], rounds: int, pause: float
+) -> dict[str, float]:
+    """Median seconds a call. Runners take short turns, so that a change in the machine's speed falls on them all."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            time.sleep(pause)
+            run(inputs[0])  # refills the caches that the one before used
+            deadline, calls = time.perf_counter() + _TURN_SECONDS, 0
+            while not calls or time.perf_counter() < deadline:
+                x, start = inputs[len(times[name]) % len(inputs)], time.perf_counter()
+                run(x)
+                times[name].append(time.perf_counter() - start)
+                calls += 1
+    return {name: float(np.median(values)) for name, values in times.items()}
