@@ -1,6 +1,7 @@
 """What the benchmarks share: inputs, bundles and interleaved timing."""
 
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
 from gcodec.targets.target import find_target
 
+GCODEC = Path(sys.executable).with_name("gcodec")
 _CLOUDS = 16
 _TURN_SECONDS = 0.1
 

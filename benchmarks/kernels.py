@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -82,14 +83,16 @@ def profile(path: Path, target: str, seconds: float, threads: int) -> None:
             for sample in samples:
                 marks[:] = [("", time.perf_counter())]
                 engine.start(request, sample)
-                for (_, start), (step, end) in zip(marks, marks[1:], strict=False):  # noqa: RUF007
+                for (_, start), (step, end) in pairwise(marks):
                     steps[step].append(end - start)
-    peak, work = float(np.median(peaks)), dict(plan.partitions[0].multiply_adds)
+    peak, work = max(peaks), dict(plan.partitions[0].multiply_adds)
     medians = {step: float(np.median(times)) for step, times in steps.items()}
     medians["whole model"], work["whole model"] = sum(medians.values()), sum(work.values())
     print(f"\n{source.name} on {target}: measured peak {2 * peak / 1e9:.0f} GFLOP/s")
     for step, median in medians.items():
-        share = f"{work[step] / 1e6:9.1f} M multiply-adds {work[step] / median / peak:5.0%} of peak" if work[step] else ""
+        share = (
+            f"{work[step] / 1e6:9.1f} M multiply-adds {work[step] / median / peak:5.0%} of peak" if work[step] else ""
+        )
         print(f"  {step:<44}{median * 1e3:8.3f} ms {share}")
 
 

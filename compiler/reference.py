@@ -27,7 +27,7 @@ def trace(
     """Every value but the per-edge ones, by node name. A table is `[n, degree]` and an edge list is `[2, e]`."""
     run = _Run(np.asarray(x, np.float64), edge_index, {})
     for node in graph.nodes:
-        if tables and node.name in tables:
+        if tables and isinstance(node.op, ops.Knn) and node.name in tables:
             run.values[node.name] = np.asarray(tables[node.name], np.int64)
         else:
             run.values[node.name] = run.compute(node)

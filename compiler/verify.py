@@ -52,7 +52,7 @@ class Replay:
     def __init__(self, source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> None:
         self._source, self._plan, self._backend = source, plan, backend
         self._searches = [search for part in plan.partitions for search in part.searches]
-        self._seen: dict[str, tuple[Array, Array]] = {}
+        self.seen: dict[str, tuple[Array, Array]] = {}
         with ExitStack() as opened:
             used = sides[: len(plan.partitions)]
             self._engines = [opened.enter_context(closing(self._open(side))) for side in used]
@@ -64,13 +64,13 @@ class Replay:
 
     def run(self, sample: Sample) -> tuple[Array, dict[str, tuple[Array, Array]]]:
         """The output, and each kNN's features and table."""
-        request, self._seen = Request(self._plan), {}
+        request, self.seen = Request(self._plan), {}
         self._engines[0].start(request, sample)
         while not request.finished:
             self._engines[request.partition % 2].resume(request)
         for search in self._searches if self._backend == "onnx" else ():
-            self._seen[search.name] = request.values[f"v/{search.features}"], request.values[f"v/{search.name}"]
-        return request.result(), self._seen
+            self.seen[search.name] = request.values[f"v/{search.features}"], request.values[f"v/{search.name}"]
+        return request.result(), self.seen
 
     def check(self, sample: Sample) -> tuple[float, str]:
         """The output's error, or infinity and the fault."""
@@ -88,7 +88,7 @@ class Replay:
 
     def _observe(self, step: str, features: Array | None, table: Array | None) -> None:
         if features is not None and table is not None:
-            self._seen[step] = features.copy(), table.copy()
+            self.seen[step] = features.copy(), table.copy()
 
     def _expose_searches(self, content: bytes) -> bytes:
         model = onnx.load_from_string(content)

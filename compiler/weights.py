@@ -62,7 +62,7 @@ def random_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, Arra
 
     def draw(name: str, shape: Shape) -> Array:
         if len(shape) == 2:
-            return random.standard_normal(shape, np.float32) / math.sqrt(shape[1])
+            return np.asarray(random.standard_normal(shape, np.float32) / math.sqrt(shape[1]))
         if name.endswith(".running_var"):
             return random.uniform(0.5, 1.5, shape)
         if name.endswith(".weight"):

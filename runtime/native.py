@@ -18,6 +18,8 @@ from gcodec.runtime.sample import Sample
 from gcodec.runtime.status import Status
 
 ABI_VERSION = 1
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "arm": 385}
+_CLOEXEC = 1
 
 
 class WrongMachine(BundleError):
@@ -111,7 +113,10 @@ class NativeEngine:
 def _load_copy(side: Side) -> tuple[ctypes.CDLL, int]:
     """From memory, so that copying over the file changes nothing here, and a recompiled one is never cached."""
     content = side.read(LIBRARY)
-    descriptor = os.memfd_create(LIBRARY)
+    # By number, since conda's Python and glibc before 2.27 have no `memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(_MEMFD_CREATE[side.target["machine"]], b"gcodec", _CLOEXEC)
+    if descriptor < 0:
+        raise GcodecError(f"cannot make a file in memory for {LIBRARY}: {os.strerror(ctypes.get_errno())}")
     try:
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             file.write(content)

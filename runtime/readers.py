@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +54,7 @@ def _read_arrays(path: Path) -> tuple[NDArray[Any], NDArray[Any] | None]:
         raise
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}") from None
-    except (ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+    except Exception:  # NumPy passes on whatever its header parser, zipfile or zlib raises
         raise InputError("not a whole NumPy file of numbers; save it with numpy.save or numpy.savez") from None
 
 

@@ -40,7 +40,7 @@ class EmulatedEngine:
             scratch = Path(opened.enter_context(tempfile.TemporaryDirectory()))
             link_program(isa.abi, [Path(__file__).with_name("runner.c")], side.folder, scratch / "runner")
             folder = side.folder.resolve()
-            command = [qemu, "-L", isa.abi.sysroot, "-cpu", cpu or isa.emulated_cpu, scratch / "runner"]
+            command = [qemu, "-L", isa.abi.sysroot, "-cpu", cpu or isa.emulated_cpu, str(scratch / "runner")]
             self._log = opened.enter_context((scratch / "log").open("w+", errors="replace"))
             process = subprocess.Popen(
                 [*command, folder / LIBRARY, folder / WEIGHTS, str(threads)],

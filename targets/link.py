@@ -27,7 +27,7 @@ def link_program(abi: Abi, inputs: Sequence[Path], include: Path, output: Path) 
 
 
 def _cc(abi: Abi, arguments: Sequence[str | Path]) -> None:
-    command = [_ZIG, "cc", "-target", abi.zig_triple, f"-mcpu={abi.oldest_cpu}", "-std=c11", "-O2", "-g0", "-s"]
+    command = [str(_ZIG), "cc", "-target", abi.zig_triple, f"-mcpu={abi.oldest_cpu}", "-std=c11", "-O2", "-g0", "-s"]
     result = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise GcodecError(f"zig could not link for {abi.zig_triple}:\n{result.stderr.strip()[-2000:]}")

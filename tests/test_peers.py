@@ -1,11 +1,9 @@
 """A speed-up means something only if the peers compute the same model."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
 import pytest
 
+from benchmarks import peers
 from gcodec.compiler import reference
 from gcodec.runtime.agreement import TOLERANCE, relative_error
 from support.models import COMMUNICATE, aggregate, combine, connect, knn, make_source, points, pool
@@ -34,15 +32,9 @@ SEGMENTER = make_source(
 )
 
 
-@pytest.fixture
-def peers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    return importlib.import_module("peers")
-
-
 @pytest.mark.parametrize("source", [CLASSIFIER, SEGMENTER], ids=["classifier", "segmenter"])
 @pytest.mark.parametrize("name", ["torch eager", "ONNX Runtime", "PyG"])
-def test_peers_agree_with_the_reference(peers, name, source):
+def test_peers_agree_with_the_reference(name, source):
     x = np.random.default_rng(1).standard_normal((48, 3), np.float32)
     for hoisted in {False, name in peers.HOISTED_PEERS}:
         run = peers.PEERS[name](source, 1, hoisted)

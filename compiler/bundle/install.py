@@ -73,7 +73,7 @@ def _interrupts_deferred() -> Iterator[None]:
     """By handlers, since a signal mask would cover only this thread."""
     arrived: list[int] = []
     with ExitStack() as restore:
-        restore.callback(lambda: [signal.raise_signal(number) for number in arrived])
+        restore.callback(lambda: signal.raise_signal(arrived[0]) if arrived else None)
         with suppress(ValueError):  # only the main thread can set handlers
             for number in _INTERRUPTS:
                 restore.callback(signal.signal, number, signal.signal(number, lambda got, _: arrived.append(got)))

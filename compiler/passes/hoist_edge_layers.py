@@ -45,10 +45,11 @@ def _split(node: Node, layer: Linear, parts: tuple[Node, ...], exact: bool) -> N
     x, edges = parts[0].inputs
     weights: dict[Part, Array] = {}
     start = 0
-    for part in parts:
-        assert isinstance(part.op, Message)
-        weights[part.op.part] = weights.get(part.op.part, 0) + layer.weight[:, start : start + part.type.width]
-        start += part.type.width
+    for message in parts:
+        assert isinstance(message.op, Message)
+        columns = layer.weight[:, start : start + message.type.width]
+        weights[message.op.part] = weights.get(message.op.part, 0) + columns
+        start += message.type.width
     if "source" in weights and "relative" in weights:  # x_j = x_i + (x_j - x_i)
         source = weights.pop("source")
         weights["target"] = weights.get("target", 0) + source

@@ -1,8 +1,5 @@
 """The PyG module and the reference were written apart, so each checks the other."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +12,7 @@ from gcodec.compiler.source import read_source
 from gcodec.runtime.agreement import TOLERANCE, relative_error
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.search.model import GnnModel
+from support import needs
 from support.models import (
     COMMUNICATE,
     aggregate,
@@ -139,9 +137,8 @@ def test_mistakes_are_named(tmp_path):
         GnnModel(make_source(points(9), {**COMMUNICATE, "codec": "int8"}).architecture)
 
 
-@pytest.mark.skipif("GCODEC_DATA" not in os.environ, reason="GCODEC_DATA does not name the data sets' folder")
 def test_the_trained_model_gives_its_published_outputs():
-    data = Path(os.environ["GCODEC_DATA"])
+    data = needs.data()
     model = loaded(read_source(data.parent / "arch/trained.json")).double()
     clouds = np.load(data / "modelnet/modelnet40_test.npz")["points"][::100, :256]
     output = run(model, Batch.from_data_list([as_data(cloud) for cloud in clouds]))

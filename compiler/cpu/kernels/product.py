@@ -22,7 +22,6 @@ from gcodec.targets.isa import Isa
 # Two multiply-add pipes with a latency of four need this many independent sums.
 _CHAINS = 8
 _MOST_ROWS = 12
-_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,6 @@ class Tiling:
         weights: Memory,
         panel: Expr,
         bias: Sequence[Expr],
-        prefetch_from: Expr | None = None,
     ) -> list[list[Expr]]:
         """`bias + concat(factors) @ weights` for `height` rows and one panel, as vectors by row."""
         lanes, columns = self.panels.lanes, self.panels.columns
@@ -128,7 +126,5 @@ class Tiling:
                     x = let(splat(factor.memory.load(origin + offset * factor.stride), lanes))
                     for total, vector in zip(row_sums, weight, strict=True):
                         total.value = multiply_add(x, vector, total.value)
-                if prefetch_from is not None:
-                    weights.prefetch(prefetch_from + (done + step) * (_LINE_FLOATS // 2))
             done += factor.depth
         return [[total.value for total in row_sums] for row_sums in sums]

@@ -198,11 +198,6 @@ class Memory:
         value = splat(value, 1)
         T.buffer_store(self._buffer, value, [ramp(index, lanes_of(value))])
 
-    def prefetch(self, index: Expr) -> None:
-        """Into the second-level cache. An address past the array is harmless."""
-        address = tirx.address_of(self.load(index))
-        T.evaluate(tirx.call_intrin("int32", "tirx.prefetch", address, 0, 2, 1))
-
 
 def tree(combine: Any, values: Sequence[Expr]) -> Expr:
     """Combines in pairs, which keeps the chain of dependent instructions short."""
