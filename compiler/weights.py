@@ -66,7 +66,7 @@ def random_weights(shapes: Mapping[str, Shape], seed: int = 0) -> dict[str, Arra
         if name.endswith(".running_var"):
             return random.uniform(0.5, 1.5, shape)
         if name.endswith(".weight"):
-            return random.uniform(0.5, 1.5, shape) * random.choice([-1, 1, 1, 1], shape)
+            return np.asarray(random.uniform(0.5, 1.5, shape) * random.choice([-1, 1, 1, 1], shape))
         return random.normal(0, 0.1, shape)
 
     return {name: draw(name, shape).astype(np.float32) for name, shape in shapes.items()}

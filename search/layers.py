@@ -74,8 +74,8 @@ def pool(x: Tensor, batch: Tensor | None, reductions: Sequence[arch.Reduction]) 
     """`[graphs, width]` for each reduction, side by side."""
     if batch is not None:
         return torch.cat([scatter(x, batch, reduce=reduction) for reduction in reductions], dim=1)
-    whole = {"max": x.amax, "min": x.amin, "mean": x.mean, "sum": x.sum}
-    return torch.cat([whole[reduction](0)[None] for reduction in reductions], dim=1)
+    whole = {"max": "amax", "min": "amin", "mean": "mean", "sum": "sum"}
+    return torch.cat([getattr(x, whole[reduction])(0)[None] for reduction in reductions], dim=1)
 
 
 def normalize(x: Tensor, batch: Tensor | None, mode: arch.Normalization) -> Tensor:
