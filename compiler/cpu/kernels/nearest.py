@@ -33,6 +33,7 @@ from gcodec.compiler.cpu.kernels.script import (
 NO_KEY = 0x7FFFFFFF
 WORD = 32
 CHUNK = WORD * WORD
+_MOST_RANKED = 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,6 @@ class Nearest:
         self.minima = frame.scratch(queries * sizes.groups, "int32")
         self.best_keys = frame.scratch(queries * sizes.slots, "int32")
         self.best_ids = frame.scratch(queries * sizes.slots, "int32")
-        self._ordered = frame.scratch(sizes.lanes * (sizes.k + 1), "int32")
         self._words = frame.scratch(sizes.lanes * (WORD + 1), "int32")
 
     def key_at(self, vector: Expr, candidate: Expr) -> Expr:
@@ -95,22 +95,23 @@ class Nearest:
         self._drain(vector, first_id, self._mark(vector, words, limit))
 
     def _bound(self, vector: Expr) -> Expr:
-        """Each half of the groups answers for half of k: half the work of the exact rank, and nearly as tight."""
-        lanes, half = self.lanes, self.sizes.groups // 2
-        rank = -(-(self.sizes.k + self.sizes.spare_groups) // 2)
-        if rank > half:
+        """Each share of the groups answers for its share of k: less work than the exact rank, and nearly as tight."""
+        lanes, needed = self.lanes, self.sizes.k + self.sizes.spare_groups
+        shares = max(2, 1 << ((needed - 1) // _MOST_RANKED).bit_length())
+        rank, members = -(-needed // shares), self.sizes.groups // shares
+        if rank > members:
             return splat(NO_KEY, lanes)
         bound = Register(splat(0, lanes))
-        with loop(0, 2) as side:
-            for slot in each(rank):
-                self._ordered.store(slot * lanes, splat(NO_KEY, lanes))
-            with loop(0, half) as group:
-                carried = Register(self.minima.load(self.group_at(vector, 2 * group + side), lanes))
-                for slot in each(rank):
-                    held = let(self._ordered.load(slot * lanes, lanes))
-                    self._ordered.store(slot * lanes, least(held, carried.value))
+        with loop(0, shares) as share:
+            # In memory, LLVM would merge these into one vector of an odd length, and then work lane by lane.
+            ordered = [Register(splat(NO_KEY, lanes)) for _ in range(rank)]
+            with loop(0, members) as member:
+                carried = Register(self.minima.load(self.group_at(vector, shares * member + share), lanes))
+                for slot in ordered:
+                    held = let(slot.value)
+                    slot.value = least(held, carried.value)
                     carried.value = greatest(held, carried.value)
-            bound.value = greatest(bound.value, self._ordered.load((rank - 1) * lanes, lanes))
+            bound.value = greatest(bound.value, ordered[-1].value)
         return bound.value
 
     def _mark(self, vector: Expr, words: Expr, limit: Expr) -> Register:
