@@ -16,6 +16,7 @@ Part = Literal["source", "target", "relative", "distance"]
 Act = Literal["none", "relu", "leaky_relu"]
 Codec = Literal["exact", "fp16", "int8"]
 Normalization = Literal["none", "unit_sphere", "unit_cube"]
+Axis = Literal["x", "y", "z"]
 
 Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]

@@ -26,6 +26,12 @@ class BatchNorm(nn.BatchNorm1d):
             return super().forward(input)
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
+    def track(self, mean: Tensor, variance: Tensor, rows: int) -> None:
+        """Takes in the statistics of a batch that was normalised elsewhere."""
+        assert self.running_mean is not None and self.running_var is not None and self.momentum
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_(variance.detach() * rows / (rows - 1), self.momentum)
+
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         # torch's own would add the batch count to a plain dictionary, and then call it unexpected.
         nn.Module._load_from_state_dict(self, *arguments, **keywords)
@@ -38,7 +44,9 @@ class Layer(nn.Linear):
         self.act = spec.act
 
     def forward(self, input: Tensor) -> Tensor:
-        x: Tensor = self.norm(super().forward(input))
+        return self.activate(self.norm(super().forward(input)))
+
+    def activate(self, x: Tensor) -> Tensor:
         if self.act == "none":
             return x
         return functional.relu_(x) if self.act == "relu" else functional.leaky_relu_(x, LEAKY_SLOPE)
@@ -47,7 +55,7 @@ class Layer(nn.Linear):
 class Aggregate(MessagePassing):  # type: ignore[misc]
     def __init__(self, width: int, spec: arch.Aggregate) -> None:
         super().__init__(aggr=spec.reduce)
-        self.parts = tuple(spec.message)
+        self.parts, self.reduction = tuple(spec.message), spec.reduce
         self.out_features = sum(1 if part == "distance" else width for part in self.parts)
         self.mlp = nn.Sequential()
         for layer in spec.mlp:

@@ -11,11 +11,13 @@ from urllib.parse import quote
 import torch
 from safetensors.numpy import save as serialize
 from torch import Tensor, nn
+from torch.nn import functional
 
 from gcodec.compiler import arch
 from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.ops import Array
 from gcodec.runtime.errors import GcodecError, InputError
+from gcodec.runtime.files import write_whole
 from gcodec.search.layers import Aggregate, Layer, normalize, pool
 from gcodec.search.neighbours import knn_graph, random_graph
 from gcodec.targets.schema import quoted, suggestion
@@ -28,11 +30,12 @@ class GnnModel(nn.Module):
 
     # Empty, but converted with the module, so that one with no weights knows its precision too.
     precision: Tensor
+    width = 0  # of the output
 
-    def __init__(self, architecture: arch.Architecture) -> None:
+    def __init__(self, architecture: arch.Architecture, dropout: float = 0.0) -> None:
         super().__init__()
         weight_shapes(architecture)  # refuses an invalid one
-        self.architecture = architecture
+        self.architecture, self.dropout = architecture, dropout
         self.register_buffer("precision", torch.empty(0), persistent=False)
         self._module_names: dict[str, str] = {}
         width = architecture.input.features
@@ -50,6 +53,7 @@ class GnnModel(nn.Module):
                 case arch.Communicate(codec=codec) if codec != "exact":
                     raise GcodecError(f'ops[{index}]: the codec "{codec}" cannot be trained; use "exact"')
             widths[name] = width
+        self.width = width
 
     def _add(self, operation_id: str, module: Layer | Aggregate) -> int:
         name = operation_id
@@ -67,7 +71,11 @@ class GnnModel(nn.Module):
         if (edge_index is None) == (spec.kind == "graph"):
             fix = "give its edge_index" if edge_index is None else "leave out edge_index, and pass batch by name"
             raise InputError(f'the input is of kind "{spec.kind}"; {fix}')
-        x, pooled = normalize(x, batch, spec.normalize).to(self.precision.dtype), False
+        return self.operate(normalize(x, batch, spec.normalize), edge_index, batch)
+
+    def operate(self, x: Tensor, edge_index: Tensor | None, batch: Tensor | None) -> Tensor:
+        """The operations alone, on features that are normalised already."""
+        x, pooled, edge_index = x.to(self.precision.dtype), False, None if edge_index is None else edge_index.long()
         kept = {name for op in self.architecture.ops if isinstance(op, arch.Connect) for name in op.sources}
         earlier = {"input": (x, pooled)}
         for name, operation in zip(self.architecture.ids, self.architecture.ops, strict=True):
@@ -75,11 +83,16 @@ class GnnModel(nn.Module):
                 case arch.KnnSample() | arch.RandomSample():
                     edge_index = self.sample(operation, x, batch)
                 case arch.Aggregate():
-                    x = self.get_submodule(self._module_names[name])(x, edge_index)
+                    module = self.get_submodule(self._module_names[name])
+                    assert isinstance(module, Aggregate) and edge_index is not None
+                    x = self.aggregate(module, x, edge_index)
                 case arch.Combine():
+                    # Points have too many nodes for dropout on each to be worth its time.
+                    if pooled or self.architecture.input.kind == "graph":
+                        x = functional.dropout(x, self.dropout, self.training)
                     x = self.get_submodule(self._module_names[name])(x)
                 case arch.Pool():
-                    x, pooled = pool(x, batch, operation.reduce), True
+                    x, pooled = self.pool(operation, x, batch), True
                 case arch.Connect(mode="concat" | "add"):
                     values = [*(earlier[source] for source in operation.sources), (x, pooled)]
                     parts, pooled = _aligned(values, batch)
@@ -93,6 +106,13 @@ class GnnModel(nn.Module):
         if isinstance(operation, arch.KnnSample):
             return knn_graph(x, operation.k, batch, operation.loop)
         return random_graph(x, operation.k, batch, operation.seed)
+
+    def aggregate(self, module: Aggregate, x: Tensor, edge_index: Tensor) -> Tensor:
+        reduced: Tensor = module(x, edge_index)
+        return reduced
+
+    def pool(self, operation: arch.Pool, x: Tensor, batch: Tensor | None) -> Tensor:
+        return pool(x, batch, operation.reduce)
 
     def weights(self) -> dict[str, Array]:
         """Float32 copies of the tensors, under their names in a weights file."""
@@ -120,8 +140,8 @@ class GnnModel(nn.Module):
         architecture = self.architecture.model_copy(update={"format": 1, "weights": weights_path.name})
         document = architecture.model_dump_json(by_alias=True, exclude_unset=True, exclude_none=True, indent=2)
         path.parent.mkdir(parents=True, exist_ok=True)
-        _write_whole(weights_path, serialize(self.weights()))
-        _write_whole(path, f"{document}\n".encode())
+        write_whole(weights_path, serialize(self.weights()))
+        write_whole(path, f"{document}\n".encode())
 
     def _tensors(self) -> dict[str, Tensor]:
         return {
@@ -137,13 +157,3 @@ def _aligned(values: list[tuple[Tensor, bool]], batch: Tensor | None) -> tuple[l
     if nodes is None:
         return [x for x, _ in values], True
     return [x if not pooled else x.expand(nodes, -1) if batch is None else x[batch] for x, pooled in values], False
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    """An interrupted save must not cost the checkpoint before it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

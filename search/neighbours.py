@@ -14,7 +14,7 @@ SPARE_CANDIDATES = 4
 
 def knn_graph(x: Tensor, k: int, batch: Tensor | None = None, loop: bool = True) -> Tensor:
     """Edges `[2, e]` to each node from the `k` nearest of its own graph. Equal distances go to the lower index."""
-    return _edges(x, batch, lambda members: _nearest(x.detach()[members], k, loop))
+    return _edges(x, batch, lambda members: nearest(x.detach()[members], k, loop))
 
 
 def random_graph(x: Tensor, k: int, batch: Tensor | None = None, seed: int = 0) -> Tensor:
@@ -45,7 +45,8 @@ def _edges(x: Tensor, batch: Tensor | None, table: Callable[[Tensor], Tensor]) -
     return torch.cat(edges, dim=1)
 
 
-def _nearest(clouds: Tensor, k: int, loop: bool) -> Tensor:
+def nearest(clouds: Tensor, k: int, loop: bool) -> Tensor:
+    """`[graphs, nodes, degree]` places, each within its own cloud."""
     graphs, nodes, width = clouds.shape
     clouds = clouds.to(torch.promote_types(clouds.dtype, torch.float32))
     degree = min(k + (not loop), nodes)

@@ -1,0 +1,61 @@
+"""The compiler's own kernels as torch functions, for the steps at which torch's CPU ones are slow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gcodec.compiler import limits
+from gcodec.compiler.cpu.direct import direct_kernel
+from gcodec.compiler.cpu.kernels.knn import Knn
+from gcodec.compiler.cpu.kernels.winners import CreditWinners, Winners
+from gcodec.compiler.ops import Kind, Type
+from gcodec.search.neighbours import nearest
+from gcodec.targets.target import find_target
+
+_HOST = find_target("host")
+
+
+def _is_native(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() <= limits.VALUE_ELEMENTS
+
+
+def nearest_table(clouds: Tensor, k: int, loop: bool) -> Tensor:
+    """`[graphs, nodes, degree]` places, each within its own cloud."""
+    graphs, nodes, width = clouds.shape
+    table = Type(Kind.TABLE, k, excluded=int(not loop))
+    if not _is_native(clouds) or table.degree(nodes) < k:
+        return nearest(clouds.detach(), k, loop).int()
+    kernel = direct_kernel(Knn(_HOST, width, table, filtered=False))
+    padded = functional.pad(clouds.detach(), (0, -width % _HOST.isa.lanes)).contiguous()
+    places = torch.empty(graphs, nodes, k, dtype=torch.int32)
+    for cloud, found in zip(padded, places, strict=True):
+        kernel(nodes, cloud.data_ptr(), found.data_ptr())
+    return places
+
+
+def largest_rows(x: Tensor, table: Tensor) -> Tensor:
+    """`x[table].amax(1)`, for an int32 table, without a row for each of its entries."""
+    result: Tensor = _LargestRows.apply(x, table) if _is_native(x) else x[table].amax(1)
+    return result
+
+
+class _LargestRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, table: Tensor) -> Tensor:
+        x, table, (groups, degree) = x.contiguous(), table.contiguous(), table.shape
+        maxima, winners = x.new_empty(groups, x.shape[1]), table.new_empty(groups, x.shape[1])
+        kernel = direct_kernel(Winners(_HOST, x.shape[1], degree))
+        kernel(groups, *(tensor.data_ptr() for tensor in (x, table, maxima, winners)))
+        context.save_for_backward(winners)
+        context.shape = x.shape
+        return maxima
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (winners,), gradient = context.saved_tensors, gradient.contiguous()
+        result = gradient.new_zeros(context.shape)
+        kernel = direct_kernel(CreditWinners(_HOST, winners.shape[1]))
+        kernel(len(winners), gradient.data_ptr(), winners.data_ptr(), result.data_ptr())
+        return result, None

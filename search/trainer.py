@@ -1,0 +1,126 @@
+"""Fits a model to examples, an epoch at a time. Each epoch has its own seed, so a resumed run repeats exactly."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gcodec.compiler.arch import Architecture
+from gcodec.compiler.ops import Array
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.points import kept_rows
+from gcodec.search.batches import Batch, collate, grafted, stretched, subset
+from gcodec.search.data.dataset import UNLABELLED, Example
+from gcodec.search.hoisted import HoistedModel
+from gcodec.search.layers import normalize
+from gcodec.search.recipe import Recipe
+
+_WARM_UP_SHARE = 0.03
+# Clouds are thinned for all but the last epochs, and each k with them, so that a neighbourhood keeps its radius.
+_FULL_SIZE_SHARE = 0.1
+_THINNING = 4
+_LEAST_THINNED_NODES = 256
+_WORD_DROPOUT = 0.2
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Score(NamedTuple):
+    loss: float
+    accuracy: float
+
+
+class Trainer(nn.Module):
+    """With `words`, the first values of a trainable table, an example's `x` holds rows of that table."""
+
+    def __init__(
+        self, architecture: Architecture, recipe: Recipe, device: torch.device, words: Array | None = None
+    ) -> None:
+        super().__init__()
+        _keep_freed_memory()
+        torch.manual_seed(recipe.seed)
+        self.recipe, self.device, self.input = recipe, device, architecture.input
+        self.model = HoistedModel(architecture, recipe.dropout)
+        self.words = None if words is None else nn.Parameter(torch.tensor(words))
+        self.to(device)
+        groups = [{"params": list(self.model.parameters())}, {"params": [] if self.words is None else [self.words]}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+
+    def nodes_in(self, epoch: int) -> int:
+        """The most nodes that a sample has in that epoch."""
+        is_late = epoch >= self.recipe.epochs - math.ceil(_FULL_SIZE_SHARE * self.recipe.epochs)
+        if is_late or self.input.kind == "graph" or not self.recipe.augment:
+            return self.input.nodes
+        return max(self.input.nodes // _THINNING, min(self.input.nodes, _LEAST_THINNED_NODES))
+
+    def fit_epoch(self, examples: Sequence[Example], epoch: int, advance: Callable[[float], None]) -> float:
+        """Gives the mean loss. `advance` is told each batch's share of the epoch."""
+        random = np.random.default_rng([self.recipe.seed, epoch])
+        torch.manual_seed(int(random.integers(2**63)))
+        nodes = self._begin(epoch, training=True)
+        # Batches of nearly one size, since a last one of two or three samples would upset the batch norms.
+        batches = np.array_split(random.permutation(len(examples)), math.ceil(len(examples) / self.recipe.batch_size))
+        total = 0.0
+        for step, members in enumerate(batches):
+            chosen = [examples[index] for index in members]
+            if self.input.kind == "points":
+                chosen = [subset(example, random.permutation(len(example.x))[:nodes]) for example in chosen]
+            done = (epoch + (step + 0.5) / len(batches)) / self.recipe.epochs
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.recipe.learning_rate * min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
+            loss = self._loss(collate(chosen, self.device), may_graft=nodes < self.input.nodes)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            total += loss.item()
+            if not math.isfinite(total):
+                raise GcodecError(f"the loss overflowed in epoch {epoch + 1}; lower --learning-rate, or scale the data")
+            advance(1 / len(batches))
+        return total / len(batches)
+
+    @torch.no_grad()
+    def score(self, examples: Sequence[Example], epoch: int) -> Score:
+        nodes, size = self._begin(epoch, training=False), self.recipe.batch_size
+        results = []
+        for start in range(0, len(examples), size):
+            chosen = [subset(example, kept_rows(len(example.x), nodes)) for example in examples[start : start + size]]
+            batch = collate(chosen, self.device)
+            scores = self.model.operate(self._features(batch), batch.edge_index, batch.graph)
+            results.append((scores[batch.y != UNLABELLED], batch.y[batch.y != UNLABELLED]))
+        scores, y = map(torch.cat, zip(*results, strict=True))
+        loss = functional.cross_entropy(scores, y, label_smoothing=self.recipe.label_smoothing)
+        return Score(float(loss), float((scores.argmax(1) == y).float().mean()))
+
+    def _begin(self, epoch: int, training: bool) -> int:
+        self.train(training)
+        self.model.density = self.nodes_in(epoch) / self.input.nodes
+        return self.nodes_in(epoch)
+
+    def _features(self, batch: Batch) -> Tensor:
+        if self.words is None:
+            return normalize(batch.x, batch.graph, self.input.normalize)
+        kept = functional.dropout(self.words.new_ones(len(batch.x), 1), _WORD_DROPOUT, self.training)
+        return functional.embedding(batch.x, self.words) * kept
+
+    def _loss(self, batch: Batch, may_graft: bool) -> Tensor:
+        x, is_labelled, graphs = self._features(batch), batch.y != UNLABELLED, int(batch.graph[-1]) + 1
+        targets = functional.one_hot(batch.y[is_labelled], self.model.width).to(x.dtype)
+        if self.recipe.augment and self.input.kind == "points" and self.input.normalize != "none":
+            x = stretched(x, batch.graph)
+            if may_graft and len(targets) == graphs and len(batch.graph.bincount().unique()) == 1:
+                clouds, targets = grafted(x.view(graphs, -1, x.shape[1]), targets)
+                x = clouds.flatten(0, 1)
+        scores = self.model.operate(x, batch.edge_index, batch.graph)[is_labelled]
+        loss = functional.cross_entropy(scores, targets, label_smoothing=self.recipe.label_smoothing, reduction="sum")
+        return loss / max(len(targets), 1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and faulting it in again takes a third of a step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
