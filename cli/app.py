@@ -44,14 +44,12 @@ def compile_(
 ) -> None:
     """Compile an architecture into a bundle."""
     from gcodec.cli import show
-    from gcodec.compiler.plans import check_compilable
     from gcodec.compiler.source import read_source
     from gcodec.runtime.manifest import Side
     from gcodec.targets.target import find_target
 
     targets = find_target(device), find_target(edge)
     source = read_source(architecture)
-    check_compilable(source)
     folder = output or Path("build", re.sub(r"[^\w-]+", "_", source.name)[:50])
 
     from gcodec.compiler.bundle.write import compile_bundle  # loads TVM, so only once the inputs are known to be good

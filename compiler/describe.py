@@ -49,6 +49,12 @@ def _describe_plan(plan: Plan) -> dict[str, Any]:
                 for node in part.nodes
                 if isinstance(node.op, ops.Knn)
             ],
+            "decodings": [
+                {"name": node.name, "original": node.inputs[0].name, "codec": ops.codec_of(node.op)}
+                for node in (*part.received, *part.nodes)
+                if ops.codec_of(node.op) != "exact"
+            ],
+            "sends_input": any(node in plan.carries_input for node in part.sent),
             "sent": [field._asdict() for field in plan.layouts[part.index]],
             "sent_bytes": plan.sent_bytes(part.index),
         }
@@ -78,6 +84,8 @@ def _summary(op: ops.Op) -> str:
             words = [f"random k={k}"]
         case ops.Pool(reductions=reductions):
             words = [f"pool {'+'.join(reductions)}"]
+        case ops.Transcode(codec=codec):
+            words = [codec]
         case fused.Dense(act=act, pools=pools):
             words = ["dense", act, f"pool {'+'.join(pools)}" if pools else ""]
         case fused.Aggregate():

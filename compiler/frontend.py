@@ -94,7 +94,8 @@ class _Builder:
         cut = stage - 1 if stage % 2 else value.stage
         if cut + 1 < stage:
             return self.reach(value, cut + 1)
-        return Node(f"{value.name}@{stage}", ops.Communicate(self.codecs[cut]), (self.reach(value, cut),), stage)
+        codec = "exact" if value.type.is_graph else self.codecs[cut]
+        return Node(f"{value.name}@{stage}", ops.Communicate(codec), (self.reach(value, cut),), stage)
 
     def emit(self, name: str, op: ops.Op, *inputs: Node) -> Node:
         stage = len(self.codecs)

@@ -8,5 +8,6 @@ EDGES = 1 << 28
 NEIGHBOURS = 1024
 WIDTH = 1 << 16
 PARAMETERS = 1 << 28
-# Kernels index with 32-bit integers, and a payload's length has to fit in one.
+# Kernels index with 32-bit integers, and a frame gives its payload's length in one.
 VALUE_ELEMENTS = 1 << 29
+PAYLOAD_BYTES = (1 << 32) - 1

@@ -222,3 +222,19 @@ class Communicate(Op):
         (x,) = inputs
         require(x.kind is not Kind.EDGE, "an edge value cannot cross a cut")
         return x
+
+
+@dataclass(frozen=True)
+class Transcode(Op):
+    """What a lossy `Communicate` does to a value, on one side."""
+
+    codec: Codec
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
+        require(x.kind in (Kind.NODE, Kind.POOLED), "only features have a codec")
+        return x
+
+
+def codec_of(op: Op) -> Codec:
+    return op.codec if isinstance(op, Communicate | Transcode) else "exact"

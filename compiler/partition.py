@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from gcodec.compiler.ir import Graph, Node
-from gcodec.compiler.ops import Communicate
+from gcodec.compiler.ops import Communicate, Transcode
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ def partition(graph: Graph) -> list[Partition]:
 
 
 def all_on_device(graph: Graph) -> Graph:
-    """The same model with no cuts."""
+    """The same model with no cuts. Lossy codecs stay, since they are part of it."""
 
     def rule(node: Node) -> Node:
-        return node.inputs[0] if isinstance(node.op, Communicate) else replace(node, stage=0)
+        if not isinstance(node.op, Communicate):
+            return replace(node, stage=0)
+        return node.inputs[0] if node.op.codec == "exact" else replace(node, op=Transcode(node.op.codec), stage=0)
 
     return replace(graph.rewrite(rule), stages=1)

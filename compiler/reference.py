@@ -10,25 +10,27 @@ from gcodec.compiler.arch import Normalization, Reduction
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.ops import Array, Kind
 from gcodec.runtime.agreement import squared_distances
+from gcodec.runtime.wire import from_steps, to_steps
 
 _COMBINE: dict[Reduction, np.ufunc] = {"max": np.maximum, "min": np.minimum, "mean": np.add, "sum": np.add}
 
 
 def evaluate(
-    graph: Graph, x: Array, edge_index: Array | None = None, tables: Mapping[str, Array] | None = None
+    graph: Graph, x: Array, edge_index: Array | None = None, replayed: Mapping[str, Array] | None = None
 ) -> Array:
-    """The model's output. `tables` replays a back end's neighbours, by kNN node name, in place of finding them."""
-    return trace(graph, x, edge_index, tables)[graph.output.name]
+    """The model's output. `replayed` gives a back end's neighbour tables and decoded values, by node name."""
+    return trace(graph, x, edge_index, replayed)[graph.output.name]
 
 
 def trace(
-    graph: Graph, x: Array, edge_index: Array | None = None, tables: Mapping[str, Array] | None = None
+    graph: Graph, x: Array, edge_index: Array | None = None, replayed: Mapping[str, Array] | None = None
 ) -> dict[str, Array]:
     """Every value but the per-edge ones, by node name. A table is `[n, degree]` and an edge list is `[2, e]`."""
     run = _Run(np.asarray(x, np.float64), edge_index, {})
     for node in graph.nodes:
-        if tables and isinstance(node.op, ops.Knn) and node.name in tables:
-            run.values[node.name] = np.asarray(tables[node.name], np.int64)
+        if replayed and node.name in replayed:
+            value = np.asarray(replayed[node.name], np.int64 if node.type.is_graph else np.float64)
+            run.values[node.name] = value.ravel() if node.type.kind is Kind.POOLED else value
         else:
             run.values[node.name] = run.compute(node)
         if isinstance(node.op, ops.Reduce):
@@ -81,8 +83,11 @@ class _Run:
                 return np.tile(inputs[0], (len(self.x), 1))
             case ops.Center():
                 return np.asarray(inputs[0] - inputs[0][0])
-            case ops.Communicate(codec="exact"):
-                return inputs[0]
+            case ops.Communicate(codec=codec) | ops.Transcode(codec=codec):
+                if codec == "int8":
+                    return from_steps(*to_steps(inputs[0]))
+                with np.errstate(over="ignore"):
+                    return inputs[0].astype(np.float16).astype(np.float64) if codec == "fp16" else inputs[0]
         raise ops.IllegalGraph(f"{node.name}: the reference has no rule for {type(node.op).__name__}")
 
     def edges(self, graph: Node) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from gcodec.compiler.bundle import reference as stored
 from gcodec.compiler.ops import Array
 from gcodec.compiler.samples import trial_samples
 from gcodec.compiler.source import Source
-from gcodec.runtime.agreement import relative_error, table_fault
+from gcodec.runtime.agreement import codec_error, relative_error, table_fault
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.manifest import PlanInfo, Side, open_sides
 from gcodec.runtime.native import NativeEngine, WrongMachine
@@ -47,12 +47,14 @@ def _machine_code_engine(side: Side, observer: Observer) -> Engine:
 
 
 class Replay:
-    """Runs a plan, and holds the reference to the neighbours that the run found."""
+    """Runs a plan, and holds the reference to the neighbours and decoded values that the run found."""
 
     def __init__(self, source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> None:
         self._source, self._plan, self._backend = source, plan, backend
         self._searches = [search for part in plan.partitions for search in part.searches]
+        self._decodings = [decoding for part in plan.partitions for decoding in part.decodings]
         self.seen: dict[str, tuple[Array, Array]] = {}
+        self.decoded: dict[str, Array] = {}
         with ExitStack() as opened:
             used = sides[: len(plan.partitions)]
             self._engines = [opened.enter_context(closing(self._open(side))) for side in used]
@@ -68,8 +70,10 @@ class Replay:
         self._engines[0].start(request, sample)
         while not request.finished:
             self._engines[request.partition % 2].resume(request)
-        for search in self._searches if self._backend == "onnx" else ():
-            self.seen[search.name] = request.values[f"v/{search.features}"], request.values[f"v/{search.name}"]
+        if self._backend == "onnx":
+            values = {name.removeprefix("v/"): value for name, value in request.values.items()}
+            self.seen = {search.name: (values[search.features], values[search.name]) for search in self._searches}
+            self.decoded = {decoding.name: values[decoding.name] for decoding in self._decodings}
         return request.result(), self.seen
 
     def check(self, sample: Sample) -> tuple[float, str]:
@@ -79,20 +83,25 @@ class Replay:
             if fault := table_fault(*seen[search.name], search.k, search.loop):
                 return np.inf, f"{search.name} on {len(sample.x)} nodes: {fault}"
         tables = {name: table for name, (_, table) in seen.items()}
-        return relative_error(output, reference.evaluate(self._source.graph, *sample, tables)), ""
+        values = reference.trace(self._source.graph, *sample, tables | self.decoded)
+        errors = [codec_error(self.decoded[name], values[original], codec) for name, original, codec in self._decodings]
+        return max([relative_error(output, values[self._source.graph.output.name]), *errors]), ""
 
     def _open(self, side: Side) -> Engine:
         if self._backend == "onnx":
-            return OnnxEngine(side, edit=self._expose_searches)
+            return OnnxEngine(side, edit=self._expose_replayed)
         return _machine_code_engine(side, self._observe)
 
     def _observe(self, step: str, features: Array | None, table: Array | None) -> None:
         if features is not None and table is not None:
             self.seen[step] = features.copy(), table.copy()
+        elif features is not None:
+            self.decoded[step] = features.copy()
 
-    def _expose_searches(self, content: bytes) -> bytes:
+    def _expose_replayed(self, content: bytes) -> bytes:
         model = onnx.load_from_string(content)
         watched = {f"v/{name}" for search in self._searches for name in (search.name, search.features)}
+        watched |= {f"v/{decoding.name}" for decoding in self._decodings}
         model.graph.output.extend(value for value in model.graph.value_info if value.name in watched)
         return bytes(model.SerializeToString())
 
@@ -114,7 +123,7 @@ def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: 
     subject = f"{'ONNX' if backend == 'onnx' else 'machine code'}, {mapping}"
     try:
         with closing(Replay(source, sides, plan, backend)) as replay:
-            nodes = _emulated_nodes(sides[0]) if replay.emulated else _MOST_NODES
+            nodes = _emulated_nodes(sides) if replay.emulated else _MOST_NODES
             samples = trial_samples(source.graph, nodes, seed=1)
             error, fault = max(map(replay.check, samples))
     except WrongMachine as problem:
@@ -125,7 +134,7 @@ def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: 
     return Finding(subject, error, fault, basis)
 
 
-def _emulated_nodes(device: Side) -> int:
-    plan = device.plans[-1]
-    work = sum(plan.partitions[0].multiply_adds.values()) / plan.model.nodes
+def _emulated_nodes(sides: Sequence[Side]) -> int:
+    partitions = [part for side in sides for part in side.plans[0].partitions]
+    work = sum(sum(part.multiply_adds.values()) for part in partitions) / sides[0].plans[0].model.nodes
     return int(np.clip(_MOST_EMULATED_MULTIPLY_ADDS / max(work, 1), 100, _MOST_NODES))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gcodec.runtime.wire import STEPS
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
@@ -25,6 +27,16 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
         return float("inf")
     difference = float(np.abs(actual.astype(np.float64) - expected).max(initial=0.0))
     return difference / max(float(np.abs(expected).max(initial=0.0)), float(np.finfo(np.float32).tiny))
+
+
+def codec_error(decoded: NDArray[Any], original: NDArray[Any], codec: str) -> float:
+    """Like `relative_error`, of what is left once the codec's own rounding is allowed for."""
+    decoded = decoded.reshape(original.shape)
+    if codec == "fp16":
+        rounding = np.maximum(np.abs(original) * 2.0**-11, 2.0**-25)
+    else:
+        rounding = np.ptp(original, axis=0) / (2 * STEPS)
+    return relative_error(decoded - np.clip(decoded - original, -rounding, rounding), original)
 
 
 def table_fault(features: NDArray[Any], table: NDArray[Any], k: int, loop: bool) -> str | None:

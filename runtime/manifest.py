@@ -41,10 +41,19 @@ class Search(NamedTuple):
     loop: bool
 
 
+class Decoding(NamedTuple):
+    """The result of a lossy codec, with the name of the value that went into it."""
+
+    name: str
+    original: str
+    codec: str
+
+
 class PartitionInfo(NamedTuple):
     onnx: str
     sent: list[Field]  # for the last partition, the result
     searches: list[Search]
+    decodings: list[Decoding]
     multiply_adds: dict[str, float]  # of each step on this side, at the input's bounds
 
 
@@ -161,4 +170,5 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 def _partition(entry: Mapping[str, Any]) -> PartitionInfo:
     sent, searches = [Field(**field) for field in entry["sent"]], [Search(**search) for search in entry["searches"]]
-    return PartitionInfo(entry["onnx"], sent, searches, entry["multiply_adds"])
+    decodings = [Decoding(**decoding) for decoding in entry["decodings"]]
+    return PartitionInfo(entry["onnx"], sent, searches, decodings, entry["multiply_adds"])

@@ -40,7 +40,7 @@ class _Sample(ctypes.Structure):
 class _Event(ctypes.Structure):
     _fields_ = (
         ("step", c_char_p),
-        *((name, c_uint32) for name in ("nodes", "width", "stride", "degree")),
+        *((name, c_uint32) for name in ("rows", "width", "stride", "degree")),
         ("features", POINTER(c_float)),
         ("table", POINTER(c_int32)),
     )
@@ -141,8 +141,9 @@ def _unload(library: ctypes.CDLL, descriptor: int, context: c_void_p) -> None:
 
 
 def _forward(event: _Event, observer: Observer) -> None:
-    if not event.table:
-        observer(event.step.decode(), None, None)
-        return
-    features = np.ctypeslib.as_array(event.features, (event.nodes, event.stride))[:, : event.width]
-    observer(event.step.decode(), features, np.ctypeslib.as_array(event.table, (event.nodes, event.degree)))
+    features = table = None
+    if event.features:
+        features = np.ctypeslib.as_array(event.features, (event.rows, event.stride))[:, : event.width]
+    if event.table:
+        table = np.ctypeslib.as_array(event.table, (event.rows, event.degree))
+    observer(event.step.decode(), features, table)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 64
 
-# Called after each step with its name and, for a kNN, its features and its table, which may be written to.
+# Called after each step with its name; and with a kNN's features and table, or a codec's decoded features.
+# The last of these may be written to.
 Observer = Callable[[str, "NDArray[Any] | None", "NDArray[Any] | None"], None]
 
 

@@ -17,3 +17,4 @@ class Status(IntEnum):
     BAD_CARRY = 10
     SMALL_BUFFER = 11
     OVERFLOW = 12
+    HALF_OVERFLOW = 13

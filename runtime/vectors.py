@@ -1,7 +1,7 @@
 """Checks one side's machine code against the reference's answers that its folder stores.
 
-Near ties may swap, so each kNN is checked on its own features and then given the reference's neighbours. The other
-side's payloads are the reference's too, so a side needs nothing but itself.
+Near ties may swap, so each kNN and each lossy codec is checked on its own and then given the reference's result. The
+other side's payloads are the reference's too, so a side needs nothing but itself.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, 
 import numpy as np
 
 from gcodec.runtime import wire
-from gcodec.runtime.agreement import TOLERANCE, relative_error, table_fault
+from gcodec.runtime.agreement import TOLERANCE, codec_error, relative_error, table_fault
 from gcodec.runtime.errors import BundleError, InputError
-from gcodec.runtime.manifest import VECTORS, PlanInfo, Side
+from gcodec.runtime.manifest import VECTORS, Decoding, PlanInfo, Side
 from gcodec.runtime.request import Engine, Observer, Request
 from gcodec.runtime.sample import Sample
 
@@ -57,7 +57,7 @@ def report(findings: Iterable[Finding]) -> int:
 
 
 def pack_vectors(cases: Sequence[Mapping[str, NDArray[Any]]]) -> bytes:
-    """A case has `x`, any `edge_index`, `output`, and `v/<name>` for each table and each value that crosses."""
+    """A case has `x`, any `edge_index`, `output`, and `v/<name>` for tables, codecs and values that cross."""
     file = io.BytesIO()
     arrays: dict[str, Any] = {
         f"{index}/{name}": value for index, case in enumerate(cases) for name, value in case.items()
@@ -66,7 +66,7 @@ def pack_vectors(cases: Sequence[Mapping[str, NDArray[Any]]]) -> bytes:
     return file.getvalue()
 
 
-def _unpack_vectors(content: bytes) -> list[dict[str, NDArray[Any]]]:
+def unpack_vectors(content: bytes) -> list[dict[str, NDArray[Any]]]:
     cases: dict[str, dict[str, NDArray[Any]]] = {}
     with np.load(io.BytesIO(content)) as arrays:
         for key in arrays.files:
@@ -79,6 +79,7 @@ def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str
     if side.is_idle:
         raise BundleError(f"{side.folder}: the model has no cut, so the edge has no code; verify the device's folder")
     searches = {search.name: search for part in side.plans[0].partitions for search in part.searches}
+    decodings = {decoding.name: decoding for part in side.plans[0].partitions for decoding in part.decodings}
     faults: list[str] = []
     errors = [0.0]
 
@@ -87,14 +88,21 @@ def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str
             fault = table_fault(features, table, searches[step].k, searches[step].loop)
             faults.extend([f"{step}: {fault}"] if fault else [])
             table[...] = case[f"v/{step}"]
+        elif features is not None:
+            errors.append(_codec_error(decodings[step], features, case))
+            features[...] = case[f"v/{step}"]
 
     with closing(open_engine(observe)) as engine:
-        for case in _unpack_vectors(side.read(VECTORS)):
+        for case in unpack_vectors(side.read(VECTORS)):
             try:
-                errors += [_run_case(side, engine, plan, case) for plan in side.plans]
+                errors.extend([_run_case(side, engine, plan, case) for plan in side.plans])
             except InputError as error:
                 faults.append(str(error))
     return Finding(side.title, float("inf") if faults else max(errors), "".join(faults[:1]), basis)
+
+
+def _codec_error(decoding: Decoding, decoded: NDArray[Any], case: Mapping[str, NDArray[Any]]) -> float:
+    return codec_error(decoded, case[f"v/{decoding.original}"], decoding.codec)
 
 
 def _run_case(side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDArray[Any]]) -> float:
@@ -111,7 +119,9 @@ def _run_case(side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDA
         expected = {field.name: case[f"v/{field.name}"] for field in part.sent}
         if side.runs(index):
             sent = wire.decode(part.sent, request.payload.content)
-            for field in part.sent:
+            decodings = plan.partitions[index + 1].decodings
+            errors += [_codec_error(decoding, sent[decoding.name], case) for decoding in decodings]
+            for field in (field for field in part.sent if not field.is_lossy):
                 error = relative_error(sent[field.name], expected[field.name])
                 errors.append(float("inf") if field.is_graph and error else error)
         request.payload.fill(wire.encode(part.sent, *sizes, expected))

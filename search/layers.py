@@ -12,6 +12,7 @@ from torch_geometric.utils import scatter
 
 from gcodec.compiler import arch
 from gcodec.compiler.ops import BATCH_NORM_EPSILON, LEAKY_SLOPE
+from gcodec.runtime.wire import STEPS
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -100,3 +101,19 @@ def normalize(x: Tensor, batch: Tensor | None, mode: arch.Normalization) -> Tens
     size = scatter(radii, batch, reduce="max")
     position = position / torch.where(size > 0, size, 1.0)[batch, None]
     return torch.cat([position.float(), x[:, 3:].float()], dim=1)
+
+
+def transcode(x: Tensor, batch: Tensor | None, pooled: bool, codec: arch.Codec) -> Tensor:
+    """`x` as the other side decodes it. The gradient passes as if nothing had been rounded."""
+    if codec == "exact":
+        return x
+    exact = x.detach()
+    if codec == "fp16":
+        return exact.half().to(x.dtype) + (x - exact)
+    if pooled:
+        low, high = exact.aminmax(dim=1, keepdim=True)
+    else:
+        ranges = pool(exact, batch, ["min", "max"])
+        low, high = (ranges if batch is None else ranges[batch]).chunk(2, dim=1)
+    steps = ((exact - low) * STEPS / torch.where(high > low, high - low, 1.0)).round()
+    return low + steps * ((high - low) / STEPS) + (x - exact)

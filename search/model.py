@@ -6,6 +6,7 @@ It reads the operations itself rather than through the IR, so that it and the re
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import torch
@@ -18,9 +19,15 @@ from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.ops import Array
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.files import write_whole
-from gcodec.search.layers import Aggregate, Layer, normalize, pool
+from gcodec.search.layers import Aggregate, Layer, normalize, pool, transcode
 from gcodec.search.neighbours import knn_graph, random_graph
 from gcodec.targets.schema import quoted, suggestion
+
+
+class _Value(NamedTuple):
+    x: Tensor
+    pooled: bool
+    stage: int  # the number of cuts before it was made
 
 
 class GnnModel(nn.Module):
@@ -40,7 +47,7 @@ class GnnModel(nn.Module):
         self._module_names: dict[str, str] = {}
         width = architecture.input.features
         widths = {"input": width}
-        for index, (name, operation) in enumerate(zip(architecture.ids, architecture.ops, strict=True)):
+        for name, operation in zip(architecture.ids, architecture.ops, strict=True):
             match operation:
                 case arch.Aggregate():
                     width = self._add(name, Aggregate(width, operation))
@@ -50,8 +57,6 @@ class GnnModel(nn.Module):
                     width *= len(operation.reduce)
                 case arch.Connect(mode="concat"):
                     width += sum(widths[source] for source in operation.sources)
-                case arch.Communicate(codec=codec) if codec != "exact":
-                    raise GcodecError(f'ops[{index}]: the codec "{codec}" cannot be trained; use "exact"')
             widths[name] = width
         self.width = width
 
@@ -75,31 +80,50 @@ class GnnModel(nn.Module):
 
     def operate(self, x: Tensor, edge_index: Tensor | None, batch: Tensor | None) -> Tensor:
         """The operations alone, on features that are normalised already."""
-        x, pooled, edge_index = x.to(self.precision.dtype), False, None if edge_index is None else edge_index.long()
         kept = {name for op in self.architecture.ops if isinstance(op, arch.Connect) for name in op.sources}
-        earlier = {"input": (x, pooled)}
+        value, edge_index = (
+            _Value(x.to(self.precision.dtype), False, 0),
+            None if edge_index is None else edge_index.long(),
+        )
+        earlier = {"input": value}
+        codecs: list[arch.Codec] = []
+
+        def read(value: _Value) -> Tensor:
+            """The device keeps its own values. The edge's go to the device first, and it keeps those too."""
+            cuts = [value.stage] * (value.stage % 2) + [len(codecs) - 1] * (len(codecs) % 2)
+            x = value.x
+            for cut in cuts if value.stage < len(codecs) else ():
+                x = transcode(x, batch, value.pooled, codecs[cut])
+            return x
+
         for name, operation in zip(self.architecture.ids, self.architecture.ops, strict=True):
             match operation:
                 case arch.KnnSample() | arch.RandomSample():
-                    edge_index = self.sample(operation, x, batch)
+                    edge_index = self.sample(operation, read(value), batch)
                 case arch.Aggregate():
                     module = self.get_submodule(self._module_names[name])
                     assert isinstance(module, Aggregate) and edge_index is not None
-                    x = self.aggregate(module, x, edge_index)
+                    value = _Value(self.aggregate(module, read(value), edge_index), False, len(codecs))
                 case arch.Combine():
+                    x = read(value)
                     # Points have too many nodes for dropout on each to be worth its time.
-                    if pooled or self.architecture.input.kind == "graph":
+                    if value.pooled or self.architecture.input.kind == "graph":
                         x = functional.dropout(x, self.dropout, self.training)
-                    x = self.get_submodule(self._module_names[name])(x)
+                    value = _Value(self.get_submodule(self._module_names[name])(x), value.pooled, len(codecs))
                 case arch.Pool():
-                    x, pooled = self.pool(operation, x, batch), True
+                    value = _Value(self.pool(operation, read(value), batch), True, len(codecs))
                 case arch.Connect(mode="concat" | "add"):
-                    values = [*(earlier[source] for source in operation.sources), (x, pooled)]
-                    parts, pooled = _aligned(values, batch)
+                    values = [*(earlier[source] for source in operation.sources), value]
+                    parts, pooled = _aligned([(read(part), part.pooled) for part in values], batch)
                     x = torch.cat(parts, dim=1) if operation.mode == "concat" else sum(parts[1:], parts[0])
+                    value = _Value(x, pooled, len(codecs))
+                case arch.Communicate(codec=codec):
+                    codecs.append(codec)
             if name in kept:
-                earlier[name] = (x, pooled)
-        return x
+                earlier[name] = value
+        if len(codecs) % 2:
+            codecs.append("exact")  # the result's implicit return
+        return read(value)
 
     def sample(self, operation: arch.KnnSample | arch.RandomSample, x: Tensor, batch: Tensor | None) -> Tensor:
         """The edges `[2, e]` that a `sample` operation gives these features."""

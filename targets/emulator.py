@@ -17,7 +17,7 @@ from gcodec.runtime.sample import Sample
 from gcodec.targets.isa import ISAS
 from gcodec.targets.link import link_program
 
-_KNN = 1
+_DONE, _KNN = 0, 1
 
 
 class Crash(GcodecError):
@@ -78,14 +78,15 @@ class EmulatedEngine:
         while True:
             kind, number, width = struct.unpack("<3I", self._take())
             text, data = self._take().decode(), self._take()
-            if kind != _KNN:
+            if kind == _DONE:
                 if number:
                     raise_status(self._side, number, text)
                 return data
-            table = np.frombuffer(bytearray(self._take()), np.int32).reshape(number, -1)
+            features = np.frombuffer(bytearray(data), np.float32).reshape(number, -1)
+            table = np.frombuffer(bytearray(self._take()), np.int32).reshape(number, -1) if kind == _KNN else None
             if self._observer:
-                self._observer(text, np.frombuffer(data, np.float32).reshape(number, -1)[:, :width], table)
-            self._give(table.tobytes())
+                self._observer(text, features[:, :width], table)
+            self._give((features if table is None else table).tobytes())
 
     def _give(self, data: bytes) -> None:
         with suppress(BrokenPipeError):  # the next read says why

@@ -9,7 +9,7 @@
 
 #define FIND(name) __typeof__(&gcodec_##name) call_##name = dlsym(library, "gcodec_" #name)
 
-enum { DONE, KNN };
+enum { DONE, KNN, DECODED };
 
 static void take(void *data, size_t bytes) {
   if (fread(data, 1, bytes, stdin) != bytes) exit(0);
@@ -28,14 +28,14 @@ static void *allocate(size_t bytes) {
 }
 
 static void observe(void *user, const gcodec_event *event) {
-  if (!event->table) return;
-  size_t table_bytes = (size_t)4 * event->nodes * event->degree;
-  give((uint32_t[]){KNN, event->nodes, event->width}, 12);
+  if (!event->features) return;
+  size_t feature_bytes = (size_t)4 * event->rows * event->stride, table_bytes = (size_t)4 * event->rows * event->degree;
+  give((uint32_t[]){event->table ? KNN : DECODED, event->rows, event->width}, 12);
   give(event->step, strlen(event->step));
-  give(event->features, (size_t)4 * event->nodes * event->stride);
-  give(event->table, table_bytes);
+  give(event->features, feature_bytes);
+  if (event->table) give(event->table, table_bytes);
   fflush(stdout);
-  take(event->table, table_bytes);
+  if (event->table) take(event->table, table_bytes); else take(event->features, feature_bytes);
 }
 
 static void finish(gcodec_status status, const char *text, const gcodec_buffer *output) {

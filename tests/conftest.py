@@ -1,11 +1,14 @@
+import itertools
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
 # Tests run side by side, so the libraries' own threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from support.backends import Compiled
 from support.bundles import CLASSIFIER, NODE_LABELLER, build
 
 
@@ -23,3 +26,10 @@ def graph_bundle(tmp_path_factory):
 @pytest.fixture
 def copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    folders = (tmp_path / str(index) for index in itertools.count())
+    with ExitStack() as opened:
+        yield lambda source, backend, edge=None: Compiled(source, next(folders), backend, opened, edge)

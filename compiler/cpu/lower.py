@@ -10,6 +10,7 @@ from gcodec.compiler import fused, ops
 from gcodec.compiler.arch import Reduction
 from gcodec.compiler.cpu.kernels.aggregate import GatherReduce, Terms
 from gcodec.compiler.cpu.kernels.base import Kernel, round_up
+from gcodec.compiler.cpu.kernels.codecs import Decode, Encode
 from gcodec.compiler.cpu.kernels.dense import Dense
 from gcodec.compiler.cpu.kernels.edge_mlp import EdgeMlp
 from gcodec.compiler.cpu.kernels.graphs import CopyIndices, EdgeLengths, RandomTable, SortEdges
@@ -24,7 +25,10 @@ from gcodec.compiler.ops import Array, Kind, Type
 from gcodec.compiler.partition import Partition
 from gcodec.compiler.plans import Plan
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.wire import Field
 from gcodec.targets.target import Target
+
+_RANGE: tuple[Reduction, ...] = ("min", "max")
 
 
 def lower_side(plans: Sequence[Plan], side: str, target: Target) -> Program:
@@ -65,14 +69,14 @@ class _Lowering:
 
     def run(self) -> list[Step]:
         for index, node in enumerate(self.part.received):
-            self.receive(index, node)
+            self.decode(node, self.plan.field(node), PayloadField("received", index))
         for node in self.part.nodes:
             if not isinstance(node.op, ops.Repeat):
                 self.compute(node)
         for index, node in enumerate(self.part.sent):
-            self.send(index, f"{node.name}/send", node.inputs[0])
+            self.encode(node.inputs[0], self.plan.field(node), PayloadField("sent", index))
         if self.part.result:
-            self.send(0, "/result", self.part.result)
+            self.encode(self.part.result, self.plan.layouts[-1][0], PayloadField("sent", 0))
         return self.steps
 
     def emit(self, name: str, kernel: Kernel, *operands: Operand) -> None:
@@ -110,23 +114,34 @@ class _Lowering:
         padding = [(0, 0)] * (vector.ndim - 1) + [(0, -vector.shape[-1] % self.target.isa.lanes)]
         return self.weights.add(node.name, np.pad(vector, padding))
 
-    def receive(self, index: int, node: Node) -> None:
-        width, dtype = node.type.width, self.plan.layouts[self.part.index - 1][index].dtype
+    def decode(self, node: Node, field: Field, place: Operand) -> None:
+        width, output = field.width, self.output(node)
+        if field.is_lossy:
+            self.emit(node.name, Decode(self.target, width, _is_pooled(node), field.dtype), place, place, output)
+            return
         kernel: Kernel
-        if node.type.is_graph:
-            kernel = CopyIndices(self.target, node.type, dtype, "int32")
+        if field.is_graph:
+            kernel = CopyIndices(self.target, node.type, field.dtype, "int32")
         else:
             kernel = Copy(self.target, width, _is_pooled(node), ((width, width),), self.stride(width), True)
-        self.emit(f"{node.name}/receive", kernel, PayloadField("received", index), self.output(node))
+        self.emit(f"{node.name}/receive", kernel, place, output)
 
-    def send(self, index: int, name: str, node: Node) -> None:
-        width, dtype = node.type.width, self.plan.layouts[self.part.index][index].dtype
+    def encode(self, node: Node, field: Field, place: Operand) -> None:
+        name, width, operands = f"{field.name}/send", field.width, [self.value(node), place]
         kernel: Kernel
-        if node.type.is_graph:
-            kernel = CopyIndices(self.target, node.type, "int32", dtype)
+        if field.is_graph:
+            kernel = CopyIndices(self.target, node.type, "int32", field.dtype)
+        elif field.is_lossy:
+            kernel = Encode(self.target, width, _is_pooled(node), field.dtype)
+            operands.append(place)
+            if field.ranges and not _is_pooled(node):
+                ranges = Block("arena", 4 * self.stride(2 * width))
+                blockwise = PoolBlocks(self.target, width, statistics_for(_RANGE))
+                self.pool(f"{name}/ranges", blockwise, [self.value(node)], _RANGE, ranges)
+                operands.append(ranges)
         else:
             kernel = Copy(self.target, width, _is_pooled(node), ((width, self.stride(width)),), width, True)
-        self.emit(name, kernel, self.value(node), PayloadField("sent", index))
+        self.emit(name, kernel, *operands)
 
     def compute(self, node: Node) -> None:
         target, width = self.target, node.type.width
@@ -156,7 +171,12 @@ class _Lowering:
             case ops.Pool(reductions=reductions):
                 (x,) = node.inputs
                 blockwise = PoolBlocks(target, x.type.width, statistics_for(reductions))
-                self.pool(node, blockwise, [self.value(x)], reductions)
+                self.pool(node.name, blockwise, [self.value(x)], reductions, self.output(node))
+            case ops.Transcode():
+                field = self.plan.field(node)
+                codes = Block("arena", field.size(self.bounds.nodes, self.bounds.edges))
+                self.encode(node.inputs[0], field, codes)
+                self.decode(node, field, codes)
             case fused.Dense() as op:
                 self.dense(node, op)
             case fused.Aggregate() as op:
@@ -186,18 +206,23 @@ class _Lowering:
         operands = [*map(self.value, factors), self.weights.add(node.name, kernel.tiling.panels.pack(op.weight))]
         operands.append(self.value(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
         if op.pools:
-            self.pool(node, kernel, operands, op.pools)
+            self.pool(node.name, kernel, operands, op.pools, self.output(node))
         else:
             self.emit(node.name, kernel, *operands, self.output(node))
 
     def pool(
-        self, node: Node, kernel: Dense | PoolBlocks, operands: Sequence[Block], reductions: tuple[Reduction, ...]
+        self,
+        name: str,
+        kernel: Dense | PoolBlocks,
+        operands: Sequence[Block],
+        reductions: tuple[Reduction, ...],
+        output: Block,
     ) -> None:
         rows = -(-self.bounds.nodes // kernel.task_rows) * len(kernel.statistics)
         statistics = Block("arena", 4 * rows * self.stride(kernel.width))
-        self.emit(f"{node.name}/blocks", kernel, *operands, statistics)
+        self.emit(f"{name}/blocks", kernel, *operands, statistics)
         finish = FinishPool(self.target, kernel.width, reductions, kernel.task_rows)
-        self.emit(node.name, finish, statistics, self.output(node))
+        self.emit(name, finish, statistics, output)
 
     def aggregate(self, node: Node, op: fused.Aggregate) -> None:
         graph, *features = node.inputs

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 
 from gcodec.compiler.cpu.kernels.base import Function, Kernel
+from gcodec.compiler.cpu.kernels.codecs import Decode
 from gcodec.compiler.cpu.kernels.knn import Knn
 from gcodec.compiler.cpu.memory import Block
 from gcodec.compiler.cpu.program import Given, Operand, PlanCode, Program, Step
@@ -38,8 +39,8 @@ def _degree(table: Type | Field) -> str:
 def _field(field: Field) -> str:
     size = np.dtype(field.dtype).itemsize
     terms = {"pooled": field.width, "node": field.width, "edge_list": 2, "table": 1}
-    sizes = [size * term * (kind == field.kind) for kind, term in terms.items()]
-    return _braces(*sizes, _degree(field))
+    fixed, *growing = (size * term * (kind == field.kind) for kind, term in terms.items())
+    return _braces(fixed + 8 * field.ranges, *growing, _degree(field))
 
 
 def _address(operand: Operand) -> str:
@@ -120,16 +121,18 @@ class _Writer:
         return _braces(c_string(step.name), run, kernel.task_rows, kernel.task_columns, *costs, self.trace(step))
 
     def trace(self, step: Step) -> str:
-        if not isinstance(kernel := step.kernel, Knn):
+        kernel, first, last = step.kernel, step.operands[0], step.operands[-1]
+        if isinstance(kernel, Knn):
+            one_row, degree, features, table = False, _degree(kernel.table), _address(first), _address(last)
+        elif isinstance(kernel, Decode):
+            one_row, degree, features, table = kernel.one_row, _braces(0), _address(last), "NULL"
+        else:
             return "NULL"
         locate = self.define(
             "void @(const frame *at, gcodec_event *event) { "
-            f"event->features = (const float *)({_address(step.operands[0])}); "
-            f"event->table = (int32_t *)({_address(step.operands[-1])}); }}"
+            f"event->features = (float *)({features}); event->table = (int32_t *)({table}); }}"
         )
-        return self.array(
-            "knn_trace", [_braces(kernel.width, kernel.stride(kernel.width), _degree(kernel.table), locate)]
-        )
+        return self.array("step_trace", [_braces(one_row, kernel.width, kernel.stride(kernel.width), degree, locate)])
 
     def levels(self) -> str:
         target, side = self.program.target, self.program.side

@@ -42,6 +42,7 @@ const char *gcodec_status_text(gcodec_status status) {
     case GCODEC_BAD_CARRY: return "the carry is not the one that this request's previous partition left";
     case GCODEC_SMALL_BUFFER: return "a buffer is too small; take its size from the plan";
     case GCODEC_OVERFLOW: return "a value overflowed inside the model; scale the input as it was in training";
+    case GCODEC_HALF_OVERFLOW: return "a value overflowed the fp16 codec; scale the input, or use another codec";
   }
   return "unknown status";
 }
@@ -141,9 +142,10 @@ static const gcodec_plan *find_plan(const gcodec_context *self, uint32_t plan, u
 }
 
 static void report(const gcodec_context *self, const step *finished, const frame *at) {
-  gcodec_event event = {.step = finished->name, .nodes = at->nodes};
-  const knn_trace *trace = finished->trace;
+  gcodec_event event = {.step = finished->name, .rows = at->nodes};
+  const step_trace *trace = finished->trace;
   if (trace) {
+    if (trace->one_row) event.rows = 1;
     event.width = trace->width;
     event.stride = trace->stride;
     event.degree = sources_of(trace->degree, at->nodes);

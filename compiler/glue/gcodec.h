@@ -35,7 +35,8 @@ typedef enum gcodec_status {
   GCODEC_BAD_PAYLOAD = 9,
   GCODEC_BAD_CARRY = 10,
   GCODEC_SMALL_BUFFER = 11,
-  GCODEC_OVERFLOW = 12
+  GCODEC_OVERFLOW = 12,
+  GCODEC_HALF_OVERFLOW = 13
 } gcodec_status;
 
 typedef struct gcodec_model {
@@ -60,7 +61,7 @@ typedef struct gcodec_bundle {
   const char *side; /* "device" or "edge" */
   const char *target;
   uint32_t plan_count;
-  const gcodec_plan *plans; /* the architecture's own cuts first; then, on a device, one with no cut */
+  const gcodec_plan *plans; /* the architecture's own cuts first; then, on a device with a fallback, one with none */
 } gcodec_bundle;
 
 typedef enum gcodec_type { GCODEC_FLOAT32 = 0, GCODEC_FLOAT64 = 1 } gcodec_type;
@@ -109,12 +110,13 @@ GCODEC_API void gcodec_destroy(gcodec_context *context);
 /* The cause and the fix, as a constant string. Safe on any thread. */
 GCODEC_API const char *gcodec_status_text(gcodec_status status);
 
-/* A finished step. After a kNN, `table` is not NULL, and the observer may replace its entries with other nodes. */
+/* A finished step. After a kNN, `features` are what it read, and the observer may put other nodes in `table`.
+ * After a lossy codec, `table` is NULL, and the observer may replace the decoded `features`. Else both are NULL. */
 typedef struct gcodec_event {
   const char *step;
-  uint32_t nodes, width, stride, degree;
-  const float *features; /* [nodes][stride], of which `width` columns are in use */
-  int32_t *table;        /* [nodes][degree] */
+  uint32_t rows, width, stride, degree;
+  float *features; /* [rows][stride], of which `width` columns are in use */
+  int32_t *table;  /* [rows][degree] */
 } gcodec_event;
 
 typedef void (*gcodec_observer)(void *user, const gcodec_event *event);

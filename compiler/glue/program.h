@@ -20,7 +20,12 @@ typedef struct {
   int32_t x_type, nodes, edges;
 } frame;
 
-typedef struct { uint32_t width, stride; degree degree; void (*locate)(const frame *, gcodec_event *); } knn_trace;
+/* Where an observer finds what a kNN or a decoder has made. */
+typedef struct {
+  uint32_t one_row, width, stride;
+  degree degree;
+  void (*locate)(const frame *, gcodec_event *);
+} step_trace;
 
 /* A step is ceil(nodes / task_rows) * task_columns independent tasks, or task_columns if task_rows is 0. */
 typedef struct {
@@ -28,7 +33,7 @@ typedef struct {
   int32_t (*run)(const frame *, int32_t task, char *scratch);
   uint32_t task_rows, task_columns;
   float cycles, cycles_per_node, cycles_per_edge;
-  const knn_trace *trace;
+  const step_trace *trace;
 } step;
 
 typedef struct { uint32_t runs_here, step_count; const step *steps; layout received, sent; } partition_code;

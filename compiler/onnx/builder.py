@@ -15,6 +15,7 @@ OPSET = 13
 IR_VERSION = 7
 
 FLOAT, DOUBLE, INT64, BOOL = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.BOOL
+HALF = TensorProto.FLOAT16
 END = 2**63 - 1
 
 # A tensor's name. As an operand, a Python integer or list of them stands for an int64 constant.

@@ -14,14 +14,10 @@ from gcodec.compiler.onnx.builder import DOUBLE, FLOAT, INT64, IR_VERSION, OPSET
 from gcodec.compiler.onnx.lower import Lowering, tensor_name
 from gcodec.compiler.ops import Kind, Type
 from gcodec.compiler.partition import Partition
-from gcodec.runtime.errors import GcodecError
 
 
 def export_partition(graph: Graph, part: Partition) -> onnx.ModelProto:
     """`part` is one of `partition(graph)`. The same graph always gives the same bytes."""
-    for node in (*part.received, *part.sent):
-        if isinstance(node.op, ops.Communicate) and node.op.codec != "exact":
-            raise GcodecError(f'the codec "{node.op.codec}" cannot be written as ONNX; use "exact"')
     build = Builder()
     inputs = _inputs(graph, part)
 
@@ -34,12 +30,12 @@ def export_partition(graph: Graph, part: Partition) -> onnx.ModelProto:
         return "nodes"
 
     lowering = Lowering(build, node_count)
-    for node in part.nodes:
+    for node in (*part.nodes, *part.sent):
         lowering.add(node)
 
     # A saved value that was received is in the caller's hands already.
     outputs = [_described(tensor_name(node), node.type) for node in part.saved if node not in part.received]
-    outputs += [_described(build.name(tensor_name(node.inputs[0]), tensor_name(node)), node.type) for node in part.sent]
+    outputs += [_described(tensor_name(node), node.type) for node in part.sent]
     if part.result is not None:
         outputs.append(_described(build.name(tensor_name(part.result), "output"), part.result.type))
     if not outputs:  # a model needs one

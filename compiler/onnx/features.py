@@ -1,9 +1,10 @@
-"""Operations that read every node's features at once: normalising, centring and pooling."""
+"""Operations that read every node's features at once: normalising, centring, pooling and codecs."""
 
 import numpy as np
 
-from gcodec.compiler.arch import Normalization, Reduction
-from gcodec.compiler.onnx.builder import DOUBLE, END, FLOAT, Builder, Tensor
+from gcodec.compiler.arch import Codec, Normalization, Reduction
+from gcodec.compiler.onnx.builder import DOUBLE, END, FLOAT, HALF, Builder, Tensor
+from gcodec.runtime.wire import STEPS
 
 MEDIAN_ROWS = 63
 
@@ -41,3 +42,16 @@ def pooled(build: Builder, x: Tensor, reduction: Reduction) -> Tensor:
         return build.reduce(reduction.title(), x, 0)
     # A running fp32 sum drifts past the tolerance over tens of thousands of nodes.
     return build.op("Cast", build.reduce(reduction.title(), build.op("Cast", x, to=DOUBLE), 0), to=FLOAT)
+
+
+def transcoded(build: Builder, x: Tensor, codec: Codec) -> Tensor:
+    """`x` as the other side decodes it."""
+    if codec == "exact":
+        return x
+    if codec == "fp16":
+        return build.op("Cast", build.op("Cast", x, to=HALF), to=FLOAT)
+    low, steps = build.reduce("Min", x, 0, keep=True), build.constant(STEPS)
+    extent = build.op("Sub", build.reduce("Max", x, 0, keep=True), low)
+    divisor = build.op("Where", build.op("Greater", extent, build.constant(0)), extent, build.constant(1))
+    codes = build.op("Round", build.op("Div", build.op("Mul", build.op("Sub", x, low), steps), divisor))
+    return build.op("Add", low, build.op("Mul", codes, build.op("Div", extent, steps)))

@@ -10,7 +10,7 @@ from gcodec.compiler.arch import Part
 from gcodec.compiler.ir import Node
 from gcodec.compiler.onnx.builder import Builder, Tensor
 from gcodec.compiler.onnx.edges import Edges, ListEdges, TableEdges
-from gcodec.compiler.onnx.features import centered, normalized, pooled
+from gcodec.compiler.onnx.features import centered, normalized, pooled, transcoded
 from gcodec.compiler.onnx.neighbours import nearest_table, random_table
 from gcodec.compiler.ops import Array, Kind
 
@@ -75,6 +75,8 @@ class Lowering:
                 return build.op("Expand", inputs[0], build.vector(self.node_count(), node.type.width))
             case ops.Center():
                 return centered(build, inputs[0])
+            case ops.Communicate(codec=codec) | ops.Transcode(codec=codec):
+                return transcoded(build, inputs[0], codec)
         raise ops.IllegalGraph(f"{node.name}: ONNX has no rule for {type(node.op).__name__}")
 
     def _edges(self, graph: Node) -> Edges:

@@ -1,7 +1,6 @@
 """Each back end of a compiled bundle against the reference: machine code for every instruction set, and ONNX."""
 
 import itertools
-from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -9,13 +8,12 @@ import pytest
 from gcodec.compiler import reference
 from gcodec.compiler.samples import trial_samples
 from gcodec.compiler.source import read_source
-from gcodec.compiler.verify import Replay
 from gcodec.runtime import InputError, load
 from gcodec.runtime.agreement import TOLERANCE, relative_error
-from gcodec.runtime.manifest import open_sides
 from gcodec.runtime.sample import Sample
 from gcodec.targets.target import host_isa
 from support import needs
+from support.backends import BACKENDS, NATIVE
 from support.bundles import build, uniform
 from support.models import (
     COMMUNICATE,
@@ -30,33 +28,6 @@ from support.models import (
     pool,
     random_source,
 )
-
-NATIVE = ["host", "i7", "x86-64", "pi4", "pi-32bit"]
-BACKENDS = [*NATIVE, "onnx"]
-
-
-class Compiled:
-    def __init__(self, source, folder, backend, opened, edge=None):
-        target = "host" if backend == "onnx" else backend
-        sides = open_sides(build(source, folder, target, edge or target))
-        kind = "onnx" if backend == "onnx" else "native"
-        self.replays = [opened.enter_context(closing(Replay(source, sides, plan, kind))) for plan in sides[0].plans]
-
-    def run(self, x, edge_index=None):
-        return self.replays[0].run(Sample(x, edge_index))
-
-    def check(self, x, edge_index=None):
-        for replay in self.replays:
-            error, fault = replay.check(Sample(x, edge_index))
-            assert error <= TOLERANCE, fault
-        return self.run(x, edge_index)[0]
-
-
-@pytest.fixture
-def compiled(tmp_path):
-    folders = (tmp_path / str(index) for index in itertools.count())
-    with ExitStack() as opened:
-        yield lambda source, backend, edge=None: Compiled(source, next(folders), backend, opened, edge)
 
 
 @pytest.mark.parametrize("seed", range(96))
@@ -141,7 +112,7 @@ def test_centring_ignores_an_outlier(compiled, backend):
     x = WIDE_CLOUDS["an outlier first"]
     source = make_source(points(*x.shape), combine(24), knn(5), aggregate("relative", "max", {"dim": 8}))
     output, seen = compiled(source, backend).run(x)
-    expected = reference.evaluate(source.graph, x, tables={"sample0": seen["sample0"][1]})
+    expected = reference.evaluate(source.graph, x, replayed={"sample0": seen["sample0"][1]})
     assert relative_error(output[1:], expected[1:]) <= TOLERANCE
 
 

@@ -24,7 +24,7 @@ def test_every_pass_keeps_the_meaning(seed):
         current = run_passes(current, [rewrite])
         for sample, values in runs:
             expected = values[original.output.name]
-            actual = evaluate(current, *sample, tables=values)
+            actual = evaluate(current, *sample, replayed=values)
             np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-10 * (1 + np.abs(expected).max()))
 
 

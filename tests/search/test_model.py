@@ -133,8 +133,6 @@ def test_mistakes_are_named(tmp_path):
         model(torch.zeros(9, 3), torch.zeros(9, dtype=torch.long))
     with pytest.raises(GcodecError, match=r"\.json"):
         model.save(tmp_path / "model.safetensors")
-    with pytest.raises(GcodecError, match="int8"):
-        GnnModel(make_source(points(9), {**COMMUNICATE, "codec": "int8"}).architecture)
 
 
 def test_the_trained_model_gives_its_published_outputs():

@@ -1,5 +1,8 @@
 """Small hand-written models, and seeded random ones that range over the whole format."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 
 from gcodec.compiler.arch import parse_architecture
@@ -41,6 +44,15 @@ def connect(mode, *sources, **keys):
 
 
 COMMUNICATE = {"op": "communicate"}
+
+
+def with_codecs(source, *codecs):
+    """The same model with these codecs, in turn, at its cuts."""
+    turns = itertools.cycle(codecs)
+    ops = [
+        op.model_copy(update={"codec": next(turns)}) if op.op == "communicate" else op for op in source.architecture.ops
+    ]
+    return replace(source, architecture=source.architecture.model_copy(update={"ops": ops}))
 
 
 def make_source(spec, *ops, seed=0, **keys):
