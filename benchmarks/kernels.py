@@ -1,8 +1,6 @@
 """Times each kernel of an architecture on one thread, as a share of the multiply-add peak measured beside it."""
 
 import argparse
-import ctypes
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import clouds, compiled
-from gcodec.compiler.cpu.build import machine_code
+from gcodec.compiler.cpu.direct import DirectKernel
 from gcodec.compiler.cpu.kernels.base import Frame, Kernel, Work
 from gcodec.compiler.cpu.kernels.script import Register, let, loop, multiply_add
 from gcodec.compiler.source import read_source
@@ -23,7 +21,6 @@ from gcodec.runtime.manifest import Side
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.request import Request
 from gcodec.runtime.sample import Sample
-from gcodec.targets.link import link_library
 from gcodec.targets.target import Target, find_target
 
 _CHAINS = 12
@@ -51,16 +48,12 @@ class Peak(Kernel):
 
 def peak_meter(target: Target) -> Callable[[], float]:
     """A function that measures multiply-adds a second."""
-    with tempfile.TemporaryDirectory() as name:
-        code, library = Path(name, "peak.o"), Path(name, "peak.so")
-        machine_code(Peak(target).generate("peak"), target).write_to_file(str(code))
-        link_library(target.isa.abi, [code], Path(name), "peak", library)
-        peak = ctypes.CDLL(str(library)).peak
+    peak = DirectKernel(Peak(target))
     values = np.random.default_rng(0).uniform(0.4, 0.6, (_CHAINS + 2) * target.isa.lanes).astype(np.float32)
 
     def measure() -> float:
         start = time.perf_counter()
-        peak(_STEPS, 0, 0, None, ctypes.c_void_p(values.ctypes.data))
+        peak(_STEPS, values.ctypes.data)
         return _STEPS * _CHAINS * target.isa.lanes / (time.perf_counter() - start)
 
     return measure

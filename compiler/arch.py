@@ -119,6 +119,11 @@ class Architecture(Strict):
 
 def parse_architecture(document: object) -> Architecture:
     """Checks the keys and values of a decoded `arch.json`."""
+    if isinstance(document, dict):
+        if isinstance(version := document.get("format"), int) and version > 1:
+            raise GcodecError(f"format: this gcodec reads format 1, not {quoted(version)}; upgrade gcodec")
+        if isinstance(spec := document.get("input"), dict) and spec.get("kind") == "points" and "edges" in spec:
+            raise GcodecError('input.edges: points come with no edges; remove this key, or set "kind" to "graph"')
     return validate(Architecture, document)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str], home: Path | None = None) -> int:
 def reporting_errors(command: Callable[[], int]) -> int:
     """Runs a command for its exit status, and turns a fault in what it was given into one line."""
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the locale
     try:
         return command()
     except KeyboardInterrupt:

@@ -2,13 +2,14 @@
 
 import fcntl
 import os
-import shutil
+import re
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import write_whole
 
 LEDGER = "gcodec-files.txt"
 _LEDGER_TITLE = "# gcodec wrote these files, and a recompile may replace or remove them."
@@ -21,24 +22,39 @@ def install(folder: Path, files: Mapping[str, bytes]) -> None:
     if folder.exists() and not folder.is_dir():
         raise GcodecError(f"{folder} is a file; give -o a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    files = {LEDGER: "\n".join([_LEDGER_TITLE, *sorted(files), ""]).encode(), **files}
     staging = folder / _STAGING
     with _locked(folder):
         owned = _owned(folder)
-        for name in files.keys() - owned:
+        for name in {LEDGER, *files} - owned:
             if os.path.lexists(folder / name):
                 raise GcodecError(f"{folder / name} is in the way, and gcodec did not write it; move it, or change -o")
-        shutil.rmtree(staging, ignore_errors=True)  # what a killed compile left
-        staging.mkdir()
+        owned.discard(LEDGER)
+        staging.mkdir(exist_ok=True)
         try:
             leaving = [(folder / name, staging / f"old{index}") for index, name in enumerate(sorted(owned))]
             arriving = [(staging / f"new{index}", folder / name) for index, name in enumerate(files)]
             for (staged, final), content in zip(arriving, files.values(), strict=True):
                 final.parent.mkdir(parents=True, exist_ok=True)
                 _write(staged, content, final)
-            _move_all([*leaving, *arriving])
+            _write(staging / f"new{len(files)}", _ledger(files), folder / LEDGER)
+            with _interrupts_deferred():
+                # Until the last move the ledger lists both sets, so a compile can follow one that was killed here.
+                write_whole(folder / LEDGER, _ledger({*owned, *files}))
+                _move_all([*leaving, *arriving, (staging / f"new{len(files)}", folder / LEDGER)])
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            _clear(staging)
+
+
+def _ledger(names: Iterable[str]) -> bytes:
+    return "\n".join([_LEDGER_TITLE, *sorted(names), ""]).encode()
+
+
+def _clear(staging: Path) -> None:
+    for path in staging.iterdir():
+        if re.fullmatch(r"(old|new)\d+", path.name):
+            path.unlink()
+    with suppress(OSError):
+        staging.rmdir()
 
 
 def _owned(folder: Path) -> set[str]:
@@ -61,7 +77,7 @@ def _write(path: Path, content: bytes, final: Path) -> None:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    with _interrupts_deferred(), ExitStack() as undo:
+    with ExitStack() as undo:
         for source, destination in moves:
             source.replace(destination)
             undo.callback(destination.replace, source)

@@ -35,9 +35,12 @@ def digests(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def stored_source(bundle: Path, device: Side) -> Source:
-    files = {name: (bundle / FOLDER / name).read_bytes() for name in (_ARCHITECTURE, _WEIGHTS)}
+    paths = [bundle / FOLDER / name for name in device.manifest["reference"]]
+    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
     if digests(files) != device.manifest["reference"]:
-        raise BundleError(f"{bundle / FOLDER} is damaged, or from another compile; recompile")
+        raise BundleError(
+            f"{bundle / FOLDER} is missing, damaged or from another compile; recompile, or verify each side's folder"
+        )
     architecture = parse_architecture(json.loads(files[_ARCHITECTURE]))
     return Source(architecture, safetensors.numpy.load(files[_WEIGHTS]), architecture.weights is not None)
 

@@ -68,6 +68,9 @@ class _Lowering:
         self.adjacency, self.lengths = cache(self._adjacency), cache(self._lengths)
 
     def run(self) -> list[Step]:
+        reads_edges = any(isinstance(node.op, ops.InputEdges) for node in self.part.nodes)
+        if self.part.index == 0 and self.bounds.kind == "graph" and not reads_edges:
+            self.compute(Node("input/edges", ops.InputEdges(), (), 0))  # which checks them
         for index, node in enumerate(self.part.received):
             self.decode(node, self.plan.field(node), PayloadField("received", index))
         for node in self.part.nodes:

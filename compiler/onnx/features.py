@@ -17,16 +17,19 @@ def normalized(build: Builder, x: Tensor, width: int, normalize: Normalization) 
     # Measured from the first point, equal points centre to exactly zero, which a rounded mean would miss.
     offsets = build.op("Sub", position, build.slice(position, 0, 1, axis=0))
     offsets = build.op("Sub", offsets, build.reduce("Mean", offsets, 0))
+    # The cube first in any case, so that no square overflows.
+    result = _divided_by_largest(build, offsets, build.reduce("Max", build.op("Abs", offsets), 1))
     if normalize == "unit_sphere":
-        sizes = build.op("Sqrt", build.reduce("SumSquare", offsets, 1))
-    else:
-        sizes = build.reduce("Max", build.op("Abs", offsets), 1)
-    size = build.reduce("Max", sizes, 0, keep=True)
-    has_size = build.op("Greater", size, build.constant(0, np.float64))
-    result = build.op("Div", offsets, build.op("Where", has_size, size, build.constant(1, np.float64)))
+        result = _divided_by_largest(build, result, build.op("Sqrt", build.reduce("SumSquare", result, 1)))
     if width > 3:
         result = build.op("Concat", result, build.slice(x, 3, END, axis=1), axis=1)
     return build.op("Cast", result, to=FLOAT)
+
+
+def _divided_by_largest(build: Builder, x: Tensor, sizes: Tensor) -> Tensor:
+    size = build.reduce("Max", sizes, 0, keep=True)
+    has_size = build.op("Greater", size, build.constant(0, np.float64))
+    return build.op("Div", x, build.op("Where", has_size, size, build.constant(1, np.float64)))
 
 
 def centered(build: Builder, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gcodec.compiler.onnx.builder import END, FLOAT, INT64, Builder, Tensor
+from gcodec.compiler.onnx.builder import DOUBLE, END, FLOAT, INT64, Builder, Tensor
 from gcodec.compiler.onnx.features import centered
 from gcodec.compiler.ops import RANDOM_MULTIPLIER
 
@@ -69,11 +69,11 @@ def _from_shortlists(build: Builder, x: Tensor, width: int, nodes: Tensor, degre
 
     cost = build.op("Max", nodes, build.op("Mul", length, width))
     table, margin = _in_blocks(build, build.count_to(nodes), cost, FEWEST_SHORTLIST_QUERIES, search, [INT64, FLOAT])
-    close = build.op("Not", build.op("Greater", build.op("Reshape", margin, [-1]), build.constant(0)))
-    return table, build.op("And", close, build.op("Less", length, nodes))
+    return table, build.op("Not", build.op("Greater", build.op("Reshape", margin, [-1]), build.constant(0)))
 
 
 def _from_all_nodes(build: Builder, x: Tensor, width: int, nodes: Tensor, degree: Tensor, redone: Tensor) -> Tensor:
+    x = build.op("Cast", x, to=DOUBLE)  # in which no distance overflows
     columns = build.op("Transpose", x)
 
     def search(queries: Tensor) -> list[Tensor]:

@@ -149,6 +149,26 @@ def test_distances_that_overflow_leave_indices_in_range(compiled, width, backend
     assert table.shape == (90, 6) and table.min() >= 0 and table.max() < 90
 
 
+def test_onnx_is_right_where_squares_would_overflow(compiled):
+    model = compiled(make_source(points(90), knn(6), aggregate("source", "max")), "onnx")
+    for nodes in (8, 90):
+        model.check(uniform(nodes, 3) * np.float32(1e25))
+    model = compiled(make_source(points(90, normalize="unit_sphere"), combine(3)), "onnx")
+    np.testing.assert_allclose(model.run(uniform(9, 3) * np.float64(1e200))[0], model.check(uniform(9, 3)), atol=1e-6)
+
+
+def test_edges_are_checked_though_nothing_reads_them(compiled):
+    model = compiled(make_source(graph(9, 9, 3), combine(2)), "host")
+    model.check(uniform(4, 3), np.array([[0], [3]]))
+    with pytest.raises(InputError, match="index"):
+        model.run(uniform(4, 3), np.array([[0], [4]]))
+
+
+def test_trial_samples_shrink_to_what_the_reference_can_hold():
+    source = make_source(points(4096), knn(512), aggregate("relative", "max", {"dim": 4096}))
+    assert 30 < max(len(sample.x) for sample in trial_samples(source.graph, 2048)) <= 64
+
+
 @pytest.mark.parametrize(("nodes", "backend"), [(50_000, "host"), (70_000, "host"), (50_000, "onnx")])
 def test_large_clouds_send_wide_enough_indices(compiled, nodes, backend):
     x = uniform(nodes, 3)

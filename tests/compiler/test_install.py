@@ -46,7 +46,7 @@ def test_the_ledger_reaches_nothing_outside(tmp_path):
     assert (tmp_path / "outside").exists()
 
 
-@pytest.mark.parametrize(("owner", "name", "calls"), [(os, "fsync", 4), (Path, "replace", 8)])
+@pytest.mark.parametrize(("owner", "name", "calls"), [(os, "fsync", 5), (Path, "replace", 8)])
 def test_a_failure_at_any_point_leaves_the_old_bundle(tmp_path, monkeypatch, owner, name, calls):
     install(tmp_path, OLD)
     real = getattr(owner, name)
@@ -71,6 +71,19 @@ def test_an_interrupt_waits_for_the_last_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         install(tmp_path, NEW)
     assert contents(tmp_path) == NEW
+
+
+@pytest.mark.parametrize("moves", range(8))
+def test_a_compile_can_follow_one_that_was_killed(tmp_path, moves):
+    install(tmp_path, OLD)
+    if not (child := os.fork()):
+        real, count = Path.replace, iter(range(100))
+        Path.replace = lambda *paths: os._exit(0) if next(count) == moves else real(*paths)
+        install(tmp_path, NEW)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    install(tmp_path, NEW)
+    assert {name: data for name, data in contents(tmp_path).items() if LEDGER not in name} == NEW
 
 
 def test_compiling_again_gives_the_same_code(bundle, tmp_path):

@@ -1,0 +1,1 @@
+"""The link between a device and its edge."""
