@@ -1,18 +1,22 @@
 """What the benchmarks share: inputs, bundles and interleaved timing."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from gcodec.compiler.arch import Communicate
 from gcodec.compiler.bundle.write import compile_bundle
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
+from gcodec.runtime.bench.setting import local_server
 from gcodec.targets.target import find_target
 
 GCODEC = Path(sys.executable).with_name("gcodec")
@@ -52,3 +56,17 @@ def interleaved(
                 times[name].append(time.perf_counter() - start)
                 calls += 1
     return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def recut(source: Source, position: int) -> Source:
+    """The same model with one cut, after that many operations."""
+    ops = [op for op in source.architecture.ops if op.op != "communicate"]
+    ops.insert(position, Communicate(op="communicate"))
+    return replace(source, architecture=source.architecture.model_copy(update={"ops": ops}))
+
+
+@contextmanager
+def served(bundle: Path, listen: str = "127.0.0.1:0") -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """An edge with one thread, so that a device on the same two cores has the other."""
+    with local_server(bundle / "edge", ["--threads=1", f"--listen={listen}"]) as server:
+        yield server

@@ -16,14 +16,13 @@ from gcodec.compiler.cpu.direct import DirectKernel
 from gcodec.compiler.cpu.kernels.base import Frame, Kernel, Work
 from gcodec.compiler.cpu.kernels.script import Register, let, loop, multiply_add
 from gcodec.compiler.source import read_source
-from gcodec.runtime.bench import random_samples
+from gcodec.runtime.bench.measure import random_samples
 from gcodec.runtime.manifest import Side
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.request import Request
 from gcodec.runtime.sample import Sample
 from gcodec.targets.target import Target, find_target
 
-_CHAINS = 12
 _STEPS = 200_000
 
 
@@ -32,13 +31,17 @@ class Peak(Kernel):
     """Nothing but independent multiply-adds in registers. Operand: a vector for each chain, and two factors."""
 
     @property
+    def chains(self) -> int:
+        return self.target.isa.registers - 4
+
+    @property
     def cycles(self) -> Work:
         return Work()
 
     def emit(self, frame: Frame) -> None:
         memory, lanes = frame.operand(), self.lanes
-        sums = [Register(memory.load(index * lanes, lanes)) for index in range(_CHAINS)]
-        scale, shift = (let(memory.load((_CHAINS + index) * lanes, lanes)) for index in range(2))
+        sums = [Register(memory.load(index * lanes, lanes)) for index in range(self.chains)]
+        scale, shift = (let(memory.load((self.chains + index) * lanes, lanes)) for index in range(2))
         with loop(0, frame.nodes):
             for total in sums:
                 total.value = multiply_add(total.value, scale, shift)
@@ -48,13 +51,13 @@ class Peak(Kernel):
 
 def peak_meter(target: Target) -> Callable[[], float]:
     """A function that measures multiply-adds a second."""
-    peak = DirectKernel(Peak(target))
-    values = np.random.default_rng(0).uniform(0.4, 0.6, (_CHAINS + 2) * target.isa.lanes).astype(np.float32)
+    peak, chains = DirectKernel(Peak(target)), Peak(target).chains
+    values = np.random.default_rng(0).uniform(0.4, 0.6, (chains + 2) * target.isa.lanes).astype(np.float32)
 
     def measure() -> float:
         start = time.perf_counter()
         peak(_STEPS, values.ctypes.data)
-        return _STEPS * _CHAINS * target.isa.lanes / (time.perf_counter() - start)
+        return _STEPS * chains * target.isa.lanes / (time.perf_counter() - start)
 
     return measure
 

@@ -1,7 +1,6 @@
 """The workstation's commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
 import json
-import re
 import shlex
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +19,9 @@ app = typer.Typer(
 )
 
 _TARGET_HELP = "a name from `gcodec targets`, or a TOML file"
+_RemoteFolder = Annotated[str, typer.Option("--dir", help="gcodec's folder on each machine, from the user's home")]
+_RemotePython = Annotated[str, typer.Option(help="each machine's Python")]
+_SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="in place of ~/.ssh/config")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,20 +43,25 @@ def compile_(
     device: Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)],
     edge: Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="default: build/NAME")] = None,
+    authority: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="share this authority's credentials (default: the bundle's own)")
+    ] = None,
+    no_fallback: Annotated[bool, typer.Option("--no-fallback", help="keep the edge's weights off the device")] = False,
 ) -> None:
     """Compile an architecture into a bundle."""
     from gcodec.cli import show
     from gcodec.compiler.source import read_source
+    from gcodec.runtime.files import file_name
     from gcodec.runtime.manifest import Side
     from gcodec.targets.target import find_target
 
     targets = find_target(device), find_target(edge)
     source = read_source(architecture)
-    folder = output or Path("build", re.sub(r"[^\w-]+", "_", source.name)[:50])
+    folder = output or Path("build", file_name(source.name))
 
     from gcodec.compiler.bundle.write import compile_bundle  # loads TVM, so only once the inputs are known to be good
 
-    compile_bundle(source, *targets, folder)
+    compile_bundle(source, *targets, folder, fallback=not no_fallback, authority=authority, say=show.line)
     show.compiled(Side(folder / "device").manifest["models"][0], targets, shlex.quote(str(folder)))
 
 
@@ -72,12 +79,60 @@ def inspect(
 
 
 @app.command()
-def verify(bundle: Annotated[Path, typer.Argument(help="DIR, or one side's folder")]) -> None:
+def verify(
+    bundle: Annotated[Path, typer.Argument(help="DIR, or one side's folder")],
+    edge: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="check the link to this server too")] = None,
+) -> None:
     """Check a bundle's machine code and ONNX against the float64 reference."""
     from gcodec.compiler.verify import verify_bundle
-    from gcodec.runtime.vectors import report
+    from gcodec.runtime.manifest import Side, find_side
+    from gcodec.runtime.vectors import check_link, report
 
+    if edge:
+        print(check_link(Side(find_side(bundle, "device")), edge))
     raise typer.Exit(report(verify_bundle(bundle)))
+
+
+@app.command()
+def deploy(
+    bundle: Annotated[Path, typer.Argument(help="the folder that `compile` wrote")],
+    device: Annotated[list[str] | None, typer.Option(metavar="USER@HOST", help="repeat it for each device")] = None,
+    edge: Annotated[str | None, typer.Option(metavar="USER@HOST", help="the server")] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="where the server listens")] = "0.0.0.0:7447",
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="the server as devices reach it (default: its ssh host)")
+    ] = None,
+    systemd: Annotated[bool, typer.Option("--systemd", help="run the server from a systemd unit")] = False,
+    rollback: Annotated[bool, typer.Option("--rollback", help="go back to the version before")] = False,
+    name: Annotated[str | None, typer.Option(help="what the machines call it (default: the model's name)")] = None,
+    folder: _RemoteFolder = "gcodec",
+    python: _RemotePython = "python3",
+    ssh_config: _SshConfig = None,
+) -> None:
+    """Copy a bundle to its machines over ssh, test it there, and switch to it."""
+    from gcodec.cli import show
+    from gcodec.targets.deploy.rollout import Rollout
+    from gcodec.targets.deploy.ssh import Access
+
+    rollout = Rollout(bundle, device or [], edge, Access(folder, python, ssh_config), name)
+    raise typer.Exit(show.outcomes(rollout.roll_back() if rollback else rollout.deploy(listen, address, systemd)))
+
+
+@app.command()
+def revoke(
+    bundle: Annotated[Path, typer.Argument(help="the folder that `compile` wrote")],
+    device: Annotated[str, typer.Argument(help="its name in the server's log: USER@HOST as deployed, or `device`")],
+    edge: Annotated[str | None, typer.Option(metavar="USER@HOST", help="the deployed server to tell")] = None,
+    folder: _RemoteFolder = "gcodec",
+    python: _RemotePython = "python3",
+    ssh_config: _SshConfig = None,
+) -> None:
+    """Shut one device out of the edge."""
+    from gcodec.cli import show
+    from gcodec.targets.deploy.rollout import revoke_device
+    from gcodec.targets.deploy.ssh import Access
+
+    raise typer.Exit(show.outcomes(revoke_device(bundle, device, edge, Access(folder, python, ssh_config))))
 
 
 @app.command()

@@ -19,33 +19,46 @@ def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
     _headline(model)
     partitions = model["plans"][0]["partitions"]
     for index, part in enumerate(partitions):
-        _line(f"  {part['side']} ({sides[index % 2].name}): {_operations(part)}")
+        line(f"  {part['side']} ({sides[index % 2].name}): {_operations(part)}")
         if index + 1 < len(partitions):
-            _line(f"    {_crossing(part)}")
-    _line(f"Wrote {folder}. Next:")
-    _line(f"  gcodec verify {folder}")
+            line(f"    {_crossing(part)}")
+    if any(part["sends_input"] for part in partitions[::2]):
+        line("  The raw input crosses the link, so the edge can read it. To keep it on the device, cut after a layer.")
+    if len(partitions) > 1 and len(model["plans"]) == 1:
+        line("  The device has no fallback, so it cannot answer without the edge.")
+    line(f"Wrote {folder}. Next:")
+    line(f"  gcodec verify {folder}")
     action = "run cloud.npy" if model["input"]["kind"] == "points" else "run graph.npz"
     action = action if model["trained"] else "bench"
     if len(partitions) > 1:
-        _line(f"  copy {folder}/edge to the server, then:    python3 edge/gcodec.pyz serve")
-        action += " --edge 127.0.0.1:7447"
-        _line("  on another machine, forward that port:    ssh -N -L 7447:127.0.0.1:7447 SERVER &")
+        line(f"  copy {folder}/edge to the server, then:    python3 edge/gcodec.pyz serve")
+        action += " --edge SERVER:7447"
     else:
-        _line("  the architecture has no communicate, so it all runs on the device and needs no server")
-    _line(f"  copy {folder}/device to the device, then:  python3 device/gcodec.pyz {action}")
+        line("  the architecture has no communicate, so it all runs on the device and needs no server")
+    line(f"  copy {folder}/device to the device, then:  python3 device/gcodec.pyz {action}")
+    line(f"  or over ssh:  gcodec deploy {folder} --device USER@DEVICE{' --edge USER@SERVER' * (len(partitions) > 1)}")
+
+
+def outcomes(results: Iterable[tuple[str, bool, str]]) -> int:
+    """Prints what became of each machine, as it is known, and gives the exit status."""
+    status = 0
+    for host, is_good, text in results:
+        line(f"{'ok' if is_good else 'FAILED':<7}{host}: {text}")
+        status |= not is_good
+    return status
 
 
 def model(model: Description) -> None:
     _headline(model)
     if "targets" in model:
-        _line("compiled for " + ", ".join(f"{side} {name}" for side, name in model["targets"].items()))
+        line("compiled for " + ", ".join(f"{side} {name}" for side, name in model["targets"].items()))
     bounds, partitions = model["input"], model["plans"][0]["partitions"]
     for index, part in enumerate(partitions):
-        _line(f"\npartition {index}, on the {part['side']}: {_operations(part)}")
+        line(f"\npartition {index}, on the {part['side']}: {_operations(part)}")
         rows = [(node["name"], node["op"], ", ".join(node["reads"]), node["shape"]) for node in part["graph"]]
         _table(("value", "operation", "reads", "shape"), rows)
         if index + 1 < len(partitions):
-            _line(f"\ncut {index}: {_crossing(part)}")
+            line(f"\ncut {index}: {_crossing(part)}")
             sizes, fields = (bounds["nodes"], bounds["edges"]), [Field(**field) for field in part["sent"]]
             rows = [(x.name, str(list(x.shape(*sizes))), x.dtype, f"{x.size(*sizes):,}") for x in fields]
             _table(("value", "shape", "type", "bytes"), rows)
@@ -57,15 +70,15 @@ def targets(targets: Mapping[str, Target]) -> None:
         for name, target in targets.items()
     ]
     _table(("target", "instructions", "machine"), rows)
-    _line("\nx86 code is tested on hardware. ARM code is tested under qemu, and has not been run or timed on a board.")
-    _line("For another machine, give the path of your own TOML file; docs/targets.md lists its keys.")
+    line("\nx86 code is tested on hardware. ARM code is tested under qemu, and has not been run or timed on a board.")
+    line("For another machine, give the path of your own TOML file; docs/targets.md lists its keys.")
 
 
 def _headline(model: Description) -> None:
     spec = model["input"]
     edges = f" and {spec['edges']:,} edges" if spec["kind"] == "graph" else ""
     weights = "" if model["trained"] else "; untrained, so its outputs mean nothing"
-    _line(
+    line(
         f"{model['name']}: {spec['kind']}, up to {spec['nodes']:,} nodes of {spec['features']} features{edges}{weights}"
     )
 
@@ -78,8 +91,8 @@ def _crossing(part: Description) -> str:
     return f"sends up to {part['sent_bytes']:,} bytes to the {'edge' if part['side'] == 'device' else 'device'}"
 
 
-def _line(text: str) -> None:
-    print("\n".join(map(printable, text.split("\n", 1) if text.startswith("\n") else [text])))
+def line(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n", 1) if text.startswith("\n") else [text])), flush=True)
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

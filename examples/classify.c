@@ -5,10 +5,8 @@
  *
  * The input is text with one point a line, and no more points than the model's bound. */
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#include "gcodec.h"
+#include "points.h"
 
 typedef struct {
   uint32_t (*abi_version)(void);
@@ -20,11 +18,6 @@ typedef struct {
   const char *(*status_text)(gcodec_status);
   gcodec_context *context;
 } side;
-
-static void fail(const char *reason) {
-  fprintf(stderr, "error: %s\n", reason);
-  exit(1);
-}
 
 static void check(const side *from, gcodec_status status) {
   if (status != GCODEC_OK) fail(from->status_text(status));
@@ -46,28 +39,12 @@ static side open_side(const char *bundle, const char *name) {
   return opened;
 }
 
-static gcodec_buffer allocate(size_t bytes) {
-  gcodec_buffer buffer = {malloc(bytes), bytes, 0};
-  if (!buffer.data) fail("out of memory");
-  return buffer;
-}
-
 int main(int count, char **arguments) {
   if (count != 2) fail("usage: classify BUNDLE < points.txt");
   side sides[2] = {open_side(arguments[1], "device"), open_side(arguments[1], "edge")};
   const gcodec_plan *plan = &sides[0].describe()->plans[0];
-  const gcodec_model *model = plan->model;
-  if (!model->trained) fprintf(stderr, "warning: the weights are random, so the label means nothing\n");
 
-  size_t numbers = 0, room = (size_t)model->max_nodes * model->features;
-  double *x = allocate(room * sizeof *x).data, value;
-  while (scanf("%lf", &value) == 1) {
-    if (numbers == room) fail("there are more points than the model's bound");
-    x[numbers++] = value;
-  }
-  if (!feof(stdin) || numbers % model->features) fail("the input is not whole rows of numbers");
-
-  gcodec_sample sample = {x, GCODEC_FLOAT64, numbers / model->features, model->features, NULL, 0};
+  gcodec_sample sample = read_points(plan->model);
   gcodec_buffer carry = allocate(plan->carry_bytes), buffers[2] = {allocate(plan->output_bytes), allocate(plan->output_bytes)};
   check(&sides[0], sides[0].start(sides[0].context, 0, &sample, &carry, &buffers[0]));
   for (uint32_t partition = 1; partition < plan->partitions; partition++) {
@@ -78,18 +55,12 @@ int main(int count, char **arguments) {
   }
 
   /* The last partition is the device's, so the result is in the first buffer. */
-  const float *result = buffers[0].data;
-  for (const float *row = result; row < result + buffers[0].size / sizeof *row; row += model->output_width) {
-    unsigned best = 0;
-    for (unsigned i = 1; i < model->output_width; i++)
-      if (row[i] > row[best]) best = i;
-    if (model->labels) puts(model->labels[best]); else printf("%u\n", best);
-  }
+  print_labels(plan->model, &buffers[0]);
   for (int i = 0; i < 2; i++) {
     sides[i].destroy(sides[i].context);
     free(buffers[i].data);
   }
   free(carry.data);
-  free(x);
+  free((void *)sample.x);
   return 0;
 }

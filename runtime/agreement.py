@@ -74,7 +74,7 @@ def _row_fault(x: NDArray[np.float64], node: int, chosen: NDArray[Any], loop: bo
         return f"leaves out node {nearer[0]}, which is nearer than one of its neighbours"
     last = chosen[distances[chosen] == farthest].max()
     tied = np.flatnonzero(passed_over[:last] & (distances[:last] == farthest))
-    if np.float32(farthest) != farthest:
+    if farthest > float(precision.max) or np.float32(farthest) != farthest:
         # A sum that rounds is sure to tie in fp32 only when its terms are the same.
         tied = tied[(np.abs(x[tied] - x[node]) == np.abs(x[last] - x[node])).all(axis=1)]
     return f"takes node {last} over node {tied[0]}, which is as near" if len(tied) else None

@@ -5,29 +5,30 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import math
 import os
 import signal
 import sys
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
-from gcodec.runtime import bench, vectors
 from gcodec.runtime.engines import BACKENDS
 from gcodec.runtime.errors import GcodecError, InputError, printable
 from gcodec.runtime.manifest import Side, find_side
-from gcodec.runtime.model import Model, load
+from gcodec.runtime.model import DEADLINE_SECONDS, load
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.readers import read_sample
-from gcodec.runtime.server import EdgeServer
+from gcodec.runtime.sample import Sample
+from gcodec.runtime.units import parse_bandwidth, parse_duration
 
 FORWARDED = ("run", "serve", "bench")
 SUMMARIES = {
     "run": "Classify NumPy files with a bundle.",
-    "serve": "Run a bundle's edge side for devices to call.",
-    "bench": "Measure a bundle's latency, stages and payloads.",
-    "verify": "Check this folder's machine code against its stored vectors.",
+    "serve": "Run bundles' edge sides for devices to call.",
+    "bench": "Measure a bundle's latency, throughput, memory and energy.",
+    "verify": "Check this folder's machine code against its stored vectors, and any link to its edge.",
 }
 
 
@@ -66,52 +67,68 @@ def _parser(home: Path | None) -> argparse.ArgumentParser:
     def add(name: str, command: Callable[[argparse.Namespace], int], folder: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=SUMMARIES[name], description=SUMMARIES[name])
         sub.set_defaults(command=command, home=home)
-        if home:
-            sub.add_argument("bundle", nargs="?", type=Path, default=home, help=f"{folder} (default: this one)")
+        folder += " (default: this one)" * bool(home)
+        if name == "serve":
+            sub.add_argument("bundles", nargs="*" if home else "+", metavar="bundle", type=Path, help=folder)
         else:
-            sub.add_argument("bundle", type=Path, help=folder)
+            sub.add_argument("bundle", nargs="?" if home else None, type=Path, default=home, help=folder)
+            sub.add_argument("--edge", metavar="HOST:PORT", help="where `serve` is running")
         if name != "verify":
             sub.add_argument("--backend", choices=BACKENDS, default="native", help="default: native")
             sub.add_argument("--threads", type=int, help="default: one for each CPU")
         if name in ("run", "bench"):
-            sub.add_argument("--edge", metavar="HOST:PORT", help="where `serve` is running")
             sub.add_argument("--json", action="store_true", help="print JSON, one object a line")
+            sub.add_argument(
+                "--deadline", metavar="TIME", help=f"for the edge's answer (default: {DEADLINE_SECONDS:g}s)"
+            )
         return sub
 
     either = "DIR to run both sides here, or DIR/device"
     run = add("run", _run, either)
     run.add_argument("inputs", nargs="+", metavar="input", help=".npy of points, or .npz with x and edge_index")
     run.add_argument("--allow-untrained", action="store_true", help="accept random weights and meaningless outputs")
-    serve = add("serve", _serve, "DIR/edge")
-    serve.add_argument("--listen", metavar="HOST:PORT", default="127.0.0.1:7447", help="default: %(default)s")
+    run.add_argument("--no-fallback", action="store_true", help="fail rather than finish on the device")
+    serve = add("serve", _serve, "DIR/edge, or a folder of them to watch")
+    serve.add_argument("--listen", metavar="HOST:PORT", default="0.0.0.0:7447", help="default: %(default)s")
+    serve.add_argument("--max-devices", type=int, default=256, help="more are told it is busy (default: %(default)s)")
+    serve.add_argument("--timeout", metavar="TIME", default="30s", help="for an idle device (default: %(default)s)")
     timed = add("bench", _bench, either)
     timed.add_argument("--input", action="append", default=[], help="a file to time (default: random, at the bounds)")
-    timed.add_argument("--seconds", type=float, default=2.0, help="how long to run (default: %(default)s)")
-    timed.add_argument("--requests", type=int, help="run this many instead")
+    timed.add_argument("--seconds", type=float, default=2.0, help="for each of two phases (default: %(default)s)")
+    timed.add_argument("--requests", type=int, help="run this many in each instead")
+    timed.add_argument("--bandwidth", metavar="RATE", help="emulate a link of this rate, such as 10Mbps")
+    timed.add_argument("--rtt", metavar="TIME", help="emulate a link with this round trip, such as 5ms")
+    timed.add_argument("--trace", metavar="FILE", type=Path, help="write a timeline that Perfetto opens")
     add("verify", _verify, "DIR/device or DIR/edge")
     return parser
 
 
-def _load(options: argparse.Namespace, allow_untrained: bool) -> Model:
-    settings = {name: getattr(options, name) for name in ("edge", "threads", "backend")}
-    return load(options.bundle, allow_untrained=allow_untrained, **settings)
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    deadline = DEADLINE_SECONDS if options.deadline is None else parse_duration(options.deadline)
+    return {"edge": options.edge, "threads": options.threads, "backend": options.backend, "deadline": deadline}
 
 
 def _run(options: argparse.Namespace) -> int:
     if options.home and not options.bundle.is_dir():  # the first of several inputs
         options.bundle, options.inputs = options.home, [str(options.bundle), *options.inputs]
-    status = 0
-    with _load(options, options.allow_untrained) as model:
-        for name in options.inputs:
-            try:
-                output = model(*read_sample(Path(name), model.info))
-            except InputError as error:
-                print(f"error: {name}: {error}", file=sys.stderr)
+
+    def read(name: str) -> Sample | InputError:
+        try:
+            return read_sample(Path(name), model.info)
+        except InputError as error:
+            return error
+
+    status, choices = 0, {"allow_untrained": options.allow_untrained, "fallback": not options.no_fallback}
+    with load(options.bundle, **choices, **_settings(options)) as model:
+        for name, output in zip(options.inputs, model.stream(map(read, options.inputs))):
+            if isinstance(output, GcodecError):
+                print(printable(f"error: {name}: {output}"), file=sys.stderr)
                 status = 1
                 continue
             label = model.label(output)
             if options.json:
-                print(json.dumps({"input": name, "label": label, "output": output.tolist()}), flush=True)
+                line = {"input": name, "label": label, "output": output.tolist(), "ran_on": output.ran_on}
+                print(json.dumps(line), flush=True)
                 continue
             if output.ndim > 1:
                 label = ", ".join(f"{key} ({count:,} nodes)" for key, count in Counter(label).most_common())
@@ -120,30 +137,54 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _serve(options: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with EdgeServer(options.bundle, options.listen, options.backend, options.threads) as server:
-        print(f"serving {printable(server.plan.model.name)} on {server.address}", flush=True)
-        server.serve_forever()
+    from gcodec.runtime.edge.server import serve
+
+    serve(
+        options.bundles or [options.home],
+        options.listen,
+        options.backend,
+        options.threads,
+        options.max_devices,
+        parse_duration(options.timeout),
+    )
     return 0
 
 
 def _bench(options: argparse.Namespace) -> int:
+    from gcodec.runtime.bench import energy, measure, report, setting
+    from gcodec.runtime.files import write_whole
+    from gcodec.runtime.link.emulator import Link
+
     if not 0 < options.seconds <= 3600:
         raise GcodecError("--seconds must be above 0, and at most 3600")
-    if options.requests is not None and not 1 <= options.requests <= bench.MOST_REQUESTS:
-        raise GcodecError(f"--requests must be from 1 to {bench.MOST_REQUESTS:,}")
-    with _load(options, allow_untrained=True) as model:
+    if options.requests is not None and not 1 <= options.requests <= measure.MOST_REQUESTS:
+        raise GcodecError(f"--requests must be from 1 to {measure.MOST_REQUESTS:,}")
+    if options.trace and (options.trace.is_dir() or not options.trace.parent.is_dir()):
+        raise GcodecError(f"--trace {options.trace}: give a file in a folder that exists")
+    link = None
+    if options.bandwidth is not None or options.rtt is not None:
+        bandwidth = math.inf if options.bandwidth is None else parse_bandwidth(options.bandwidth)
+        link = Link(bandwidth, 0 if options.rtt is None else parse_duration(options.rtt))
+    with setting.measured_model(options.bundle, link=link, **_settings(options)) as model:
         samples = []
         for name in options.input:
             try:
                 samples.append(read_sample(Path(name), model.info))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-        report = bench.measure(model, samples or bench.random_samples(model.info), options.seconds, options.requests)
-    print(json.dumps(report) if options.json else bench.describe(report))
+        samples = samples or measure.random_samples(model.info)
+        figures, phases = measure.measure(model, samples, options.seconds, options.requests, energy.find_sensor())
+    figures["link"] = setting.describe_link(link)
+    print(json.dumps(figures) if options.json else report.describe(figures))
+    if options.trace:
+        write_whole(options.trace, report.timeline(phases))
     return 0
 
 
 def _verify(options: argparse.Namespace) -> int:
+    from gcodec.runtime import vectors
+
     side = Side(find_side(options.bundle, "device"))
+    if options.edge:
+        print(vectors.check_link(side, options.edge))
     return vectors.report([vectors.check_side(side, lambda observer: NativeEngine(side, observer=observer))])

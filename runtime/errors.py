@@ -1,5 +1,7 @@
 """The errors that gcodec reports to its users. Each message names the place and the fix."""
 
+from __future__ import annotations
+
 
 def printable(text: str) -> str:
     """Someone else's text, with anything that a terminal would act on written as an escape."""
@@ -8,6 +10,10 @@ def printable(text: str) -> str:
 
 class GcodecError(Exception):
     """A fault in what gcodec was given, rather than in gcodec."""
+
+    # Where one stands for a stream's result: its input's position, and how many were skipped just before that.
+    index: int | None = None
+    skipped = 0
 
 
 class BundleError(GcodecError):
@@ -20,3 +26,11 @@ class InputError(GcodecError, ValueError):
 
 class LinkError(GcodecError):
     """The edge could not be reached, or refused the request."""
+
+
+class Unreachable(LinkError):
+    """The link is lost, or the edge is late or busy. Trying later may work."""
+
+
+class Refusal(LinkError):
+    """The edge answered, and will not do the work: the credentials, plan or protocol do not fit."""

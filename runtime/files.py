@@ -1,8 +1,12 @@
-"""Writes a file so that a crash leaves either the old content or the new."""
+"""Changes files so that neither a crash nor a second process can leave them half done."""
 
+import fcntl
 import os
+import re
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Iterator
 
 
 def write_whole(path: Path, content: bytes, mode: int = 0o644) -> None:
@@ -16,3 +20,20 @@ def write_whole(path: Path, content: bytes, mode: int = 0o644) -> None:
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes other gcodec processes that would change the folder wait."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def file_name(text: str) -> str:
+    """A user's text as one harmless part of a path."""
+    return re.sub(r"[^\w-]+", "_", text).lstrip("-")[:50] or "_"

@@ -17,13 +17,16 @@ _DESCRIPTIONS = {
 def process_machine() -> str:
     """From the interpreter's ELF header: `uname` reports the kernel, which may be 64-bit under 32-bit Python."""
     with Path("/proc/self/exe").open("rb") as file:
-        code = int.from_bytes(file.read(20)[18:], "little")
+        return elf_machine(file.read(20))
+
+
+def elf_machine(header: bytes) -> str:
+    code = int.from_bytes(header[18:20], "little")
     return _ELF_MACHINES.get(code, f"ELF machine {code}")
 
 
-def mismatch(built_for: str, target: str, side: str) -> str | None:
-    """Why a library cannot load here and what to compile instead, or `None` if it is for this machine."""
-    here = process_machine()
+def mismatch(built_for: str, target: str, side: str, here: str) -> str | None:
+    """Why a library cannot load on the machine `here` and what to compile instead, or `None` if it is for that one."""
     if here == built_for:
         return None
     problem = f"it was compiled for {target} ({_DESCRIPTIONS[built_for][0]})"

@@ -92,7 +92,7 @@ class Side:
         self.folder = folder
         self.manifest = _read_manifest(folder / MANIFEST)
         self.name: str = self.manifest["side"]
-        self.target: dict[str, str] = self.manifest["target"]
+        self.target: dict[str, Any] = self.manifest["target"]
         self.plans: list[PlanInfo] = []
         for model in self.manifest["models"]:
             info = ModelInfo(model["name"], model["trained"], labels=model["labels"], **model["input"])

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gcodec.runtime.errors import BundleError, GcodecError, InputError
-from gcodec.runtime.machine import mismatch
+from gcodec.runtime.machine import mismatch, process_machine
 from gcodec.runtime.manifest import LIBRARY, WEIGHTS, Side
 from gcodec.runtime.request import Buffer, Observer, Request
 from gcodec.runtime.sample import Sample
@@ -68,7 +68,7 @@ def raise_status(side: Side, status: int, text: str) -> NoReturn:
 
 class NativeEngine:
     def __init__(self, side: Side, threads: int = 0, observer: Observer | None = None) -> None:
-        problem = mismatch(side.target["machine"], side.target["name"], side.name)
+        problem = mismatch(side.target["machine"], side.target["name"], side.name, process_machine())
         if problem:
             raise WrongMachine(f"{side.folder}: {problem}")
         self._side, self._context, self._sample = side, c_void_p(), _Sample()

@@ -70,14 +70,12 @@ class Request:
         return values.reshape(-1, field.width) if field.kind == "node" else values
 
 
-class Resumer(Protocol):
-    """Runs a request's next partition, and advances it. For one thread at a time."""
+class Engine(Protocol):
+    """Runs one partition of a request, and advances it. For one thread at a time."""
+
+    def start(self, request: Request, sample: Sample) -> None:
+        """Runs partition 0, whatever the request was used for before."""
 
     def resume(self, request: Request) -> None: ...
 
     def close(self) -> None: ...
-
-
-class Engine(Resumer, Protocol):
-    def start(self, request: Request, sample: Sample) -> None:
-        """Runs partition 0, whatever the request was used for before."""

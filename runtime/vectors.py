@@ -16,6 +16,7 @@ from gcodec.runtime import wire
 from gcodec.runtime.agreement import TOLERANCE, codec_error, relative_error, table_fault
 from gcodec.runtime.errors import BundleError, InputError
 from gcodec.runtime.manifest import VECTORS, Decoding, PlanInfo, Side
+from gcodec.runtime.model import load
 from gcodec.runtime.request import Engine, Observer, Request
 from gcodec.runtime.sample import Sample
 
@@ -99,6 +100,17 @@ def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str
             except InputError as error:
                 faults.append(str(error))
     return Finding(side.title, float("inf") if faults else max(errors), "".join(faults[:1]), basis)
+
+
+def check_link(side: Side, edge: str) -> str:
+    """Raises unless the edge accepts this device and answers each stored input. Its own `verify` checks its code."""
+    if len(side.plans[0].partitions) == 1:
+        raise BundleError(f"{side.folder}: the model has no cut, so it has no link to check; leave out --edge")
+    cases = unpack_vectors(side.read(VECTORS))
+    with load(side.folder, edge=edge, allow_untrained=True, fallback=False) as model:
+        for case in cases:
+            model(case["x"], case.get("edge_index"))
+    return f"{'passed':<9}  the link to {edge}: {len(cases)} requests were answered"
 
 
 def _codec_error(decoding: Decoding, decoded: NDArray[Any], case: Mapping[str, NDArray[Any]]) -> float:

@@ -87,6 +87,7 @@ def _hoisted(module: Aggregate, x: Tensor, table: Tensor) -> Tensor:
     x, bias = x - centre, layer.bias + (own + other) @ centre
     if isinstance(norm := layer.norm, BatchNorm):
         mean, variance = norm.running_mean, norm.running_var
+        assert mean is not None and variance is not None
         if norm.training:
             mean, variance = _edge_statistics(x, table, torch.cat([own, other], dim=1), bias)
             norm.track(mean, variance, table.numel())

@@ -37,8 +37,9 @@ def nearest_table(clouds: Tensor, k: int, loop: bool) -> Tensor:
 
 def largest_rows(x: Tensor, table: Tensor) -> Tensor:
     """`x[table].amax(1)`, for an int32 table, without a row for each of its entries."""
-    result: Tensor = _LargestRows.apply(x, table) if _is_native(x) else x[table].amax(1)
-    return result
+    if not _is_native(x):
+        return x[table].amax(1)
+    return _LargestRows.apply(x, table)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _LargestRows(torch.autograd.Function):

@@ -3,9 +3,11 @@
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field
 
+from gcodec.runtime.cost import Power
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.machine import process_machine
 from gcodec.targets.isa import ISAS, Isa
@@ -15,11 +17,22 @@ _BUILTIN = Path(__file__).parent / "builtin"
 _FILE_BYTES = 1 << 20
 
 
+Watts = Annotated[float, Field(gt=0, le=10_000)]
+
+
+class _PowerTable(Strict):
+    idle_watts: Watts
+    compute_watts: Watts
+    link_watts: Watts
+    source: str = "the target's own figures"
+
+
 class _TargetFile(Strict):
     description: str = ""
     isa: str
     cpu: str | None = None
     cache_kib: int = Field(default=256, ge=16, le=1 << 20)
+    power: _PowerTable | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Target:
     isa: Isa
     cpu: str
     cache_kib: int
+    power: Power | None
 
 
 def builtin_names() -> list[str]:
@@ -51,7 +65,10 @@ def find_target(name: str) -> Target:
 
 def host_isa() -> Isa:
     """The newest instruction set that this process can use."""
-    flags, machine = set(Path("/proc/cpuinfo").read_text().split()), process_machine()
+    return newest_isa(process_machine(), set(Path("/proc/cpuinfo").read_text().split()))
+
+
+def newest_isa(machine: str, flags: set[str]) -> Isa:
     for isa in reversed(ISAS.values()):
         if isa.abi.machine == machine and all(feature.flag in flags for feature in isa.features):
             return isa
@@ -74,4 +91,5 @@ def _read(path: Path) -> Target:
         raise GcodecError(f"{path}: not valid TOML in UTF-8: {error}") from None
     except GcodecError as error:
         raise GcodecError(f"{path}: {error}") from None
-    return Target(path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib)
+    power = Power(**file.power.model_dump()) if file.power else None
+    return Target(path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib, power)

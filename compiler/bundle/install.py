@@ -1,15 +1,14 @@
 """Puts a set of files into a folder: all of them or none, and without touching any that gcodec did not write."""
 
-import fcntl
 import os
 import re
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from gcodec.runtime.errors import GcodecError
-from gcodec.runtime.files import write_whole
+from gcodec.runtime.files import locked, write_whole
 
 LEDGER = "gcodec-files.txt"
 _LEDGER_TITLE = "# gcodec wrote these files, and a recompile may replace or remove them."
@@ -17,24 +16,31 @@ _STAGING = ".gcodec-staging"
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def install(folder: Path, files: Mapping[str, bytes]) -> None:
-    """`files` are by their path inside `folder`."""
+def check_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise GcodecError(f"{folder} is a file; give -o a folder")
+
+
+def install(folder: Path, files: Mapping[str, bytes], private: Collection[str] = ()) -> None:
+    """`files` are by their path inside `folder`. Only their owner may read the `private` ones."""
+    check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     staging = folder / _STAGING
-    with _locked(folder):
+    with locked(folder):
         owned = _owned(folder)
         for name in {LEDGER, *files} - owned:
             if os.path.lexists(folder / name):
                 raise GcodecError(f"{folder / name} is in the way, and gcodec did not write it; move it, or change -o")
         owned.discard(LEDGER)
+        if staging.is_dir():
+            _clear(staging)  # of what a killed compile left
         staging.mkdir(exist_ok=True)
         try:
             leaving = [(folder / name, staging / f"old{index}") for index, name in enumerate(sorted(owned))]
             arriving = [(staging / f"new{index}", folder / name) for index, name in enumerate(files)]
-            for (staged, final), content in zip(arriving, files.values(), strict=True):
+            for (staged, final), (name, content) in zip(arriving, files.items(), strict=True):
                 final.parent.mkdir(parents=True, exist_ok=True)
+                staged.touch(0o600 if name in private else 0o666)
                 _write(staged, content, final)
             _write(staging / f"new{len(files)}", _ledger(files), folder / LEDGER)
             with _interrupts_deferred():
@@ -94,14 +100,3 @@ def _interrupts_deferred() -> Iterator[None]:
             for number in _INTERRUPTS:
                 restore.callback(signal.signal, number, signal.signal(number, lambda got, _: arrived.append(got)))
         yield
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # NFS cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

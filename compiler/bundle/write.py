@@ -1,13 +1,14 @@
 """Compiles a model into the files of a bundle."""
 
 import json
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gcodec.compiler.bundle import reference
-from gcodec.compiler.bundle.install import install
+from gcodec.compiler.bundle.install import check_folder, install
 from gcodec.compiler.bundle.zipapp import runtime_archive
 from gcodec.compiler.cpu.build import build_libraries
 from gcodec.compiler.cpu.lower import lower_side
@@ -18,12 +19,24 @@ from gcodec.compiler.onnx.export import export_partition
 from gcodec.compiler.plans import make_plans
 from gcodec.compiler.source import Source
 from gcodec.runtime import manifest
+from gcodec.runtime.link.credentials import CREDENTIALS
+from gcodec.targets.authority import OWN_FOLDER, POINTER, Authority, choose_authority
 from gcodec.targets.target import Target
 
 
-def compile_bundle(source: Source, device: Target, edge: Target, folder: Path) -> None:
-    """Writes `folder/device`, `folder/edge` and `folder/reference`."""
-    plans = make_plans(source)
+def compile_bundle(
+    source: Source,
+    device: Target,
+    edge: Target,
+    folder: Path,
+    *,
+    fallback: bool = True,
+    authority: Path | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> None:
+    """Writes `folder/device`, `folder/edge` and `folder/reference`. `say` is told of any new credentials."""
+    plans = make_plans(source, fallback)
+    check_folder(folder)
     programs = [lower_side(plans, "device", device), lower_side(plans[:1], "edge", edge)]
     shared = {
         "gcodec.h": (GLUE / "gcodec.h").read_bytes(),
@@ -35,7 +48,12 @@ def compile_bundle(source: Source, device: Target, edge: Target, folder: Path) -
     for program, library in zip(programs, build_libraries(programs), strict=True):
         side = _side_files(program, {**shared, manifest.LIBRARY: library}, reference.digests(originals))
         files.update({f"{program.side}/{name}": content for name, content in side.items()})
-    install(folder, files)
+    issuer = choose_authority(folder, authority)
+    if issuer != folder / OWN_FOLDER:
+        files[POINTER] = os.fsencode(issuer)
+    if len(plans[0].partitions) > 1:
+        files |= Authority.open_or_create(issuer, say).bundle_files(say)
+    install(folder, files, [f"{side}/{CREDENTIALS}" for side in manifest.SIDES])
 
 
 def _side_files(program: Program, built: Mapping[str, bytes], originals: Mapping[str, str]) -> dict[str, bytes]:
@@ -55,7 +73,13 @@ def _side_files(program: Program, built: Mapping[str, bytes], originals: Mapping
     content: dict[str, Any] = {
         "format": manifest.FORMAT,
         "side": program.side,
-        "target": {"name": target.name, "isa": target.isa.name, "machine": target.isa.abi.machine, "cpu": target.cpu},
+        "target": {
+            "name": target.name,
+            "isa": target.isa.name,
+            "machine": target.isa.abi.machine,
+            "cpu": target.cpu,
+            "power": target.power and target.power._asdict(),
+        },
         "files": reference.digests(files),
         "reference": originals,
         "models": [model],

@@ -30,8 +30,9 @@ def runtime_archive() -> bytes:
     """The same runtime always gives the same bytes."""
     # A regular package, so that it is not merged with a gcodec that is installed on the machine.
     members = {"__main__.py": _MAIN.encode(), "gcodec/__init__.py": b""}
-    for path in sorted(Path(gcodec.runtime.__file__).parent.glob("*.py")):
-        members[f"gcodec/runtime/{path.name}"] = path.read_bytes()
+    folder = Path(gcodec.runtime.__file__).parent
+    for path in sorted(folder.rglob("*.py")):
+        members[f"gcodec/runtime/{path.relative_to(folder)}"] = path.read_bytes()
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in members.items():

@@ -42,5 +42,5 @@ def held_out(examples: Sequence[Example], share: float, seed: int) -> tuple[list
         owed += share * len(members)
         count = min(int(owed), len(members) - 1)
         is_held[members[:count]], owed = True, owed - count
-    rest, held = ([examples[index] for index in np.flatnonzero(mask)] for mask in (~is_held, is_held))
+    rest, held = ([examples[index] for index in np.flatnonzero(mask).tolist()] for mask in (~is_held, is_held))
     return rest, held

@@ -1,0 +1,101 @@
+"""The bundles that a server holds, kept in step with their folders."""
+
+from __future__ import annotations
+
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING, Sequence
+
+from gcodec.runtime.edge.log import Log
+from gcodec.runtime.engines import open_engine
+from gcodec.runtime.errors import BundleError, GcodecError
+from gcodec.runtime.link.credentials import REVOKED, open_credentials, read_revoked
+from gcodec.runtime.manifest import MANIFEST, Side, find_side
+from gcodec.runtime.request import Request
+
+if TYPE_CHECKING:
+    Stamp = list[tuple[str, int, int, int]]
+
+MOST_BUNDLES = 256
+
+
+class Served:
+    """One edge folder, loaded. Its engine is freed once it is retired and no request holds it."""
+
+    def __init__(self, folder: Path, backend: str, threads: int | None) -> None:
+        side = Side(folder)
+        if side.name != "edge":
+            raise BundleError(f"{folder} is the device's folder; serve the edge folder beside it")
+        if side.is_idle:
+            raise BundleError(f"{folder}: the model has no cut, so the edge has no work; run the device's folder alone")
+        self.plan = side.plans[0]
+        self.authority, self.context = open_credentials(folder, is_server=True)
+        self.key = self.authority, bytes.fromhex(self.plan.id)
+        self.engine, self.request = open_engine(side, backend, threads), Request(self.plan)
+        self.title = f"{self.plan.model.name} (plan {self.plan.id[:8]})"
+        self.quick_sizes: dict[int, int] = {}  # for each partition, a payload size that last took little time
+
+
+class Catalog:
+    """Each path is a bundle, or a folder of bundles that may come and go. Any thread may read the public fields."""
+
+    def __init__(self, paths: Sequence[Path], backend: str, threads: int | None, log: Log) -> None:
+        self._backend, self._threads, self._log = backend, threads, log
+        self._named = [path for path in paths if not path.is_dir() or _is_bundle(path)]
+        self._watched = [path for path in paths if path not in self._named]
+        self._stamps: dict[Path, Stamp] = {}
+        self._versions: dict[Path, list[Served]] = {}  # the one on disk, after the one that it replaced
+        self.plans: dict[tuple[str, bytes], Served] = {}
+        self.contexts: dict[str, ssl.SSLContext] = {}
+        self.revoked: frozenset[str] = frozenset()
+        self._complaint = ""
+        for path in self._named:
+            self._update(path)
+        self._scan()
+
+    def refresh(self) -> None:
+        try:
+            self._scan()
+            self._complaint = ""
+        except OSError as error:
+            if str(error) != self._complaint:
+                self._log(f"cannot look for changes: {error}", always=True)
+            self._complaint = str(error)
+
+    def _scan(self) -> None:
+        found = [path for folder in self._watched for path in sorted(folder.iterdir()) if _is_bundle(path)]
+        paths = [*self._named, *(path for path in found if not path.name.startswith("."))][:MOST_BUNDLES]
+        for path in paths:
+            try:
+                self._update(path)
+            except (GcodecError, OSError) as error:  # most often a copy that is under way
+                self._log(f"not loaded: {error}")
+        for path in self._stamps.keys() - set(paths):
+            del self._stamps[path]
+            self._versions.pop(path, None)
+        # First, so that no plan is ever served without its list.
+        for folder in (*self._watched, *paths, *(path / "edge" for path in paths)):
+            self.revoked |= read_revoked(folder)
+        plans = {served.key: served for versions in self._versions.values() for served in versions}
+        earlier, self.plans = self.plans, plans
+        self.contexts = {served.authority: served.context for served in plans.values()}
+        for verb, these, others in (("added", plans, earlier), ("retired", earlier, plans)):
+            for key in these.keys() - others.keys():
+                self._log(f"{verb} {these[key].title}", always=True)
+
+    def _update(self, path: Path) -> None:
+        if path in self._versions and not _is_bundle(path):
+            return
+        folder = find_side(path, "edge").resolve()
+        files = [(file, file.stat()) for file in sorted(folder.rglob("*")) if file.is_file() and file.name != REVOKED]
+        stamp = [(str(file), stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files]
+        if stamp != self._stamps.get(path):
+            self._stamps[path] = stamp
+            served = Served(folder, self._backend, self._threads)
+            others = [other for other in self._versions.get(path, []) if other.key != served.key]
+            self._versions[path] = [*others[-1:], served]
+
+
+def _is_bundle(path: Path) -> bool:
+    """Either side counts, as does a bundle that has lost its manifest, so that each gets the right message."""
+    return any((folder / name).exists() for folder in (path, path / "edge") for name in (MANIFEST, "gcodec.pyz"))

@@ -1,0 +1,110 @@
+"""Runs the edge's partitions, one at a time, giving each device a turn."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from time import perf_counter
+from typing import Callable, Hashable
+
+from gcodec.runtime.edge.catalog import Served
+from gcodec.runtime.errors import InputError
+from gcodec.runtime.link import frames
+from gcodec.runtime.link.frames import Frame, Header, Kind, Reason
+from gcodec.runtime.link.packing import Encoding, Packer, unpack
+
+# Work this short is done on the server's own thread when nothing waits, since two hand-overs would add a tenth to it.
+_QUICK_SECONDS = 1e-3
+
+
+class Task:
+    def __init__(self, owner: Hashable, served: Served, frame: Frame, packer: Packer) -> None:
+        self.owner, self.served, self.frame, self._packer = owner, served, frame, packer
+        self.arrived, self.seconds = perf_counter(), 0.0
+        self.fault: tuple[Reason, str] | None = None
+        self._result = Encoding.PLAIN, b"", 0
+
+    @property
+    def is_quick(self) -> bool:
+        header = self.frame.header
+        return header.payload_size <= self.served.quick_sizes.get(header.partition, -1)
+
+    def run(self, is_pipelined: bool) -> None:
+        header, request, began = self.frame.header, self.served.request, perf_counter()
+        try:
+            request.partition = header.partition
+            request.payload.fill(unpack(self.frame))
+            start = perf_counter()
+            self.served.engine.resume(request)
+            self.seconds = perf_counter() - start
+            overlapped = self.seconds if is_pipelined else None
+            packed = self._packer.pack(request.payload.content, header.link_kbps * 125, overlapped)
+            self._result = *packed, request.payload.size
+        except InputError as error:
+            self.fault = Reason.BAD_INPUT, str(error)
+        except Exception as error:  # one request must not stop the others; its text might quote the payload
+            self.fault = Reason.FAILED, f"it failed on this request with {type(error).__name__}"
+        else:
+            is_quick = perf_counter() - began < _QUICK_SECONDS
+            self.served.quick_sizes[header.partition] = header.payload_size if is_quick else -1
+
+    def reply(self) -> bytes:
+        asked = self.frame.header
+        if self.fault:
+            return frames.encode_error(*self.fault, asked)
+        encoding, body, size = self._result
+        times = frames.saturated(1e6 * (perf_counter() - self.arrived)), frames.saturated(1e6 * self.seconds)
+        header = Header(
+            Kind.REPLY, encoding, 0, asked.partition + 1, asked.number, asked.plan, len(body), size, 0, *times
+        )
+        return frames.encode(header, body)
+
+
+class Worker:
+    """`deliver` is called on the worker's thread with each finished task."""
+
+    def __init__(self, deliver: Callable[[Task], None]) -> None:
+        self._deliver = deliver
+        self._queues: dict[Hashable, deque[Task]] = {}  # in the order of their turns
+        self._changed = threading.Condition()
+        self._is_running = self._is_stopped = False
+        threading.Thread(target=self._work, name="gcodec worker", daemon=True).start()
+
+    @property
+    def is_idle(self) -> bool:
+        """It stays so until the caller adds a task."""
+        with self._changed:
+            return not (self._queues or self._is_running)
+
+    def add(self, task: Task) -> None:
+        with self._changed:
+            self._queues.setdefault(task.owner, deque()).append(task)
+            self._changed.notify()
+
+    def forget(self, owner: Hashable) -> None:
+        with self._changed:
+            self._queues.pop(owner, None)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while self._take_turn():
+            pass
+
+    def _take_turn(self) -> bool:
+        with self._changed:
+            self._is_running = False
+            self._changed.wait_for(lambda: self._queues or self._is_stopped)
+            if self._is_stopped:
+                return False
+            queue = self._queues.pop(next(iter(self._queues)))
+            task, self._is_running = queue.popleft(), True
+            if queue:
+                self._queues[task.owner] = queue
+            is_pipelined = bool(self._queues)
+        task.run(is_pipelined)
+        self._deliver(task)
+        return True

@@ -1,0 +1,1 @@
+"""Puts bundles on other machines, over the system's ssh."""
