@@ -50,7 +50,7 @@ class Network:
             _check(_libc.setns(self._home, _CLONE_NEWNET))
 
     def shape(self, bits_a_second: float) -> None:
-        bucket = "tbf", "rate", f"{bits_a_second:.0f}bit", "burst", "3100", "latency", "400ms"
+        bucket = "tbf", "rate", f"{bits_a_second:.0f}bit", "burst", "1600", "latency", "400ms"
         for side in HOSTS:
             self._run(side, "tc", "qdisc", "replace", "dev", "wire", "root", *bucket)
 

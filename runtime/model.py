@@ -55,9 +55,7 @@ class Model:
         with ExitStack() as opened:
             if latest:
                 items = opened.enter_context(closing(Newest(items)))
-            yield from (
-                pipelined(self._split, items, 1 if latest else 2) if self._split else one_by_one(self._run, items)
-            )
+            yield from (pipelined(self._split, items, latest) if self._split else one_by_one(self._run, items))
 
     def label(self, output: NDArray[Any] | GcodecError) -> Any:
         """The label of the largest value, or its index if there are no labels. A list, for per-node outputs."""

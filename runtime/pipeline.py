@@ -37,11 +37,11 @@ def one_by_one(run: Callable[[Sample], Output], items: Iterator[Item]) -> Iterat
         yield item.stamped(outcome)
 
 
-def pipelined(runner: SplitRunner, items: Iterator[Item], spare: int) -> Iterator[Outcome]:
+def pipelined(runner: SplitRunner, items: Iterator[Item], is_live: bool) -> Iterator[Outcome]:
     """A thread reads and starts the inputs, so that waiting for one never holds up a result."""
     ready: SimpleQueue[Job | BaseException | None] = SimpleQueue()
     in_order: deque[tuple[Item, Job | GcodecError]] = deque()
-    window = _Window(spare)
+    window = _Window(is_live)
 
     def feed() -> None:
         try:
@@ -82,10 +82,11 @@ def pipelined(runner: SplitRunner, items: Iterator[Item], spare: int) -> Iterato
 
 
 class _Window:
-    """Admits as many inputs as keep the slowest stage busy, and `spare` more. Any beyond that would only queue."""
+    """Admits as many inputs as keep the slowest stage busy, and a few for jitter. More would only queue and age."""
 
-    def __init__(self, spare: int) -> None:
-        self._spare = self._size = spare
+    def __init__(self, is_live: bool) -> None:
+        self._margin, self._spare = (1.0, 1) if is_live else (1.5, 3)
+        self._size = self._spare
         self._inside, self._is_closed = 0, False
         self._changed = threading.Condition()
         self._least_latency = float("inf")
@@ -106,7 +107,9 @@ class _Window:
                 departures.append(perf_counter())
                 if departures[-1] > departures[0]:
                     pace = (len(departures) - 1) / (departures[-1] - departures[0])
-                    self._size = min(round(self._least_latency * pace) + self._spare, self._size + 1, MOST_IN_FLIGHT)
+                    self._size = min(
+                        round(self._margin * self._least_latency * pace) + self._spare, self._size + 1, MOST_IN_FLIGHT
+                    )
             elif isinstance(outcome, Output):  # the link that comes back may be another
                 self._size, self._least_latency = self._spare, float("inf")
                 departures.clear()

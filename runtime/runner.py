@@ -94,9 +94,9 @@ class SplitRunner:
                 job.stages += visit.conclude(request)
             job.outcome = self._engines.run(request, sample, job.stages)
             if job.outcome is None:
-                job.visit = Visit(request.partition, partial(job.wake, job))
-                work = job.stages[-1].end - job.stages[-1].start
-                self.edge.submit(job.visit, request.payload.content, work if job.is_pipelined else None)
+                overlapped = job.stages[-1].end - job.stages[-1].start if job.is_pipelined else None
+                job.visit = Visit(request, overlapped, partial(job.wake, job))
+                self.edge.submit(job.visit)
                 return False
         except (InputError, LinkError) as error:
             if self._fallback and isinstance(error, Unreachable):

@@ -73,6 +73,7 @@ class EdgeServer:
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         self._selector.register(self._alarm, selectors.EVENT_READ, self._collect)
         self._drain_until: float | None = None
+        self._is_quiet = False
         self._requests, self._busy_seconds, self._summarised_at = 0, 0.0, monotonic()
 
     def drain(self) -> None:
@@ -101,7 +102,9 @@ class EdgeServer:
     def _loop(self, goes_on: Callable[[], bool]) -> None:
         next_tick = 0.0
         while goes_on():
-            for key, events in self._selector.select(_TICK_SECONDS if self._devices or self._strangers else 1.0):
+            ready = self._selector.select(_TICK_SECONDS if self._devices or self._strangers else 1.0)
+            self._is_quiet = len(ready) == 1
+            for key, events in ready:
                 key.data(events)
             if (now := monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS
@@ -177,7 +180,13 @@ class EdgeServer:
 
     def _take_requests(self, peer: Peer) -> None:
         while peer in self._devices and not self._drain_until and (task := peer.next_task()):
-            if peer.waiting == 1 and not peer.reader.is_mid_frame and task.is_quick and self._worker.is_idle:
+            if (
+                self._is_quiet
+                and peer.waiting == 1
+                and not peer.reader.is_mid_frame
+                and task.is_quick
+                and self._worker.is_idle
+            ):
                 task.run(is_pipelined=False)
                 self._answer(peer, task)
             else:

@@ -13,8 +13,8 @@ from gcodec.runtime.link import frames
 from gcodec.runtime.link.frames import Frame, Header, Kind, Reason
 from gcodec.runtime.link.packing import Encoding, Packer, unpack
 
-# Work this short is done on the server's own thread when nothing waits, since two hand-overs would add a tenth to it.
-_QUICK_SECONDS = 1e-3
+# Work this short is done on the server's own thread when nothing else waits, which saves waking two threads.
+_QUICK_SECONDS = 0.02
 
 
 class Task:

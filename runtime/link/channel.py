@@ -6,7 +6,8 @@ import socket
 import ssl
 from contextlib import suppress
 
-_READ_BYTES = 1 << 16
+_READ_BYTES = 120_000  # from 128 KiB, malloc would map fresh pages for each read
+_RECORD_BYTES = 1 << 14
 
 
 class TlsChannel:
@@ -47,7 +48,7 @@ class TlsChannel:
         parts = []
         with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
             while self.is_secure and self._incoming.pending:
-                parts.append(self.tls.read(_READ_BYTES))
+                parts.append(self.tls.read(_RECORD_BYTES))
                 if not parts[-1]:
                     break
         return b"".join(parts)

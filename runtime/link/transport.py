@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import select
 import socket
 import ssl
 from pathlib import Path
@@ -65,15 +64,6 @@ def parse_address(text: str) -> tuple[str, int]:
 def format_address(address: tuple[str, int]) -> str:
     host, port = address[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def wait(channel: Channel, seconds: float, *others: int) -> dict[int, int]:
-    """The events on the channel and on other descriptors. Unlike `select`, `poll` takes descriptors of any number."""
-    poller = select.poll()
-    poller.register(channel.fileno(), select.POLLIN | (select.POLLOUT if channel.backlog else 0))
-    for descriptor in others:
-        poller.register(descriptor, select.POLLIN)
-    return dict(poller.poll(max(seconds, 0) * 1e3))
 
 
 class TlsTransport:

@@ -13,12 +13,13 @@ from gcodec.runtime.request import Request
 
 
 class Visit:
-    """`notify` is called once, when there is an `outcome`."""
+    """`notify` is called once, when there is an `outcome`. In a pipeline, `overlapped` is the device's time on it."""
 
     outcome: Frame | GcodecError
 
-    def __init__(self, partition: int, notify: Callable[[], None]) -> None:
-        self.partition, self.notify = partition, notify
+    def __init__(self, request: Request, overlapped: float | None, notify: Callable[[], None]) -> None:
+        self.partition, self.payload = request.partition, request.payload.content
+        self.overlapped, self.notify = overlapped, notify
         self.began = self.sent_at = self.answered_at = perf_counter()
         self.frame = b""
 
