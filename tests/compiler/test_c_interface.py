@@ -1,6 +1,8 @@
 """A bundle from C: the header, the example, and the checks behind the interface."""
 
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from gcodec.runtime.sample import Sample
 from gcodec.runtime.status import Status
 from support import needs
 from support.bundles import LABELS, ROOT, output_of, refusal, uniform
+from support.link import edge
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 LABEL_PRINTER = """
@@ -56,19 +59,36 @@ def test_the_example_runs_two_libraries_in_one_process(copy, tmp_path):
     assert "damaged" in refusal(program, copy, input="0 0 0")
 
 
+def test_the_c_client_runs_a_split_bundle_against_serve(bundle, graph_bundle, tmp_path):
+    needs.need(Path("/usr/include/openssl/ssl.h").exists(), "libssl-dev is not installed")
+    side, program, x = bundle / "device", tmp_path / "client", uniform(150, 3)
+    libraries = f"-L{side}", "-lgcodec", f"-Wl,-rpath,{side}", "-lssl", "-lcrypto"
+    output_of(
+        needs.program("gcc"), "-std=c99", *STRICT, f"-I{side}", ROOT / "examples/client.c", "-o", program, *libraries
+    )
+    with edge(bundle, graph_bundle) as (address, _), load(bundle) as model:
+        for cloud in (x[:1], x[:9] ** 3, x):
+            text = "\n".join(" ".join(map(str, row)) for row in cloud)
+            assert output_of(program, side, address, input=text) == f"{model.label(model(cloud))}\n"
+        shutil.copytree(side, tmp_path / "other")
+        for path in graph_bundle.glob("device/*.pem"):
+            shutil.copy(path, tmp_path / "other")
+        assert "not served" in refusal(program, tmp_path / "other", address, input=text)
+
+
 def test_python_and_c_number_the_statuses_alike():
     declared = re.findall(r"GCODEC_(\w+) = (\d+),?\n", (GLUE / "gcodec.h").read_text())
     assert {name: int(value) for name, value in declared} == {status.name: status.value for status in Status}
 
 
 def test_a_carry_serves_only_its_own_request(bundle):
-    device, edge = (NativeEngine(Side(bundle / name), 1) for name in ("device", "edge"))
+    device, server = (NativeEngine(Side(bundle / name), 1) for name in ("device", "edge"))
     plan = Side(bundle / "device").plans[0]
     first, second, unused = Request(plan), Request(plan), Request(plan)
     unused.carry.fill(bytes(plan.carry_bytes))
     for request, nodes in ((first, 30), (second, 40)):
         device.start(request, Sample(uniform(nodes, 3)))
-        edge.resume(request)
+        server.resume(request)
     own = first.carry
     for first.carry, message in ((second.carry, "does not fit"), (unused.carry, "carry is not")):
         with pytest.raises(InputError, match=message):

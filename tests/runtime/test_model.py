@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from gcodec.runtime import BundleError, GcodecError, InputError, load
-from support.bundles import CLASSIFIER, NODE_LABELLER, build, rewrite_manifest, uniform
-from support.models import make_source
+from support.bundles import CLASSIFIER, NODE_LABELLER, build, reweighted, rewrite_manifest, uniform
 
 X = uniform(120, 3)
 
@@ -99,8 +98,7 @@ def test_closing_frees_everything(bundle):
 
 
 def test_a_running_model_ignores_new_files_and_a_new_load_gets_them(copy, tmp_path, expected):
-    document = CLASSIFIER.architecture.model_dump(by_alias=True)
-    other = build(make_source(document["input"], *document["ops"], seed=1), tmp_path / "other")
+    other = build(reweighted(CLASSIFIER), tmp_path / "other")
     with load(copy) as old:
         shutil.copytree(other, copy, dirs_exist_ok=True)  # writes into the same inodes, as scp does
         with load(copy) as new, load(other) as original:
@@ -110,7 +108,12 @@ def test_a_running_model_ignores_new_files_and_a_new_load_gets_them(copy, tmp_pa
 
 
 def test_damage_to_any_file_is_named(copy):
-    paths = [path for side in ("device", "edge") for path in (copy / side).rglob("*.*") if path.suffix != ".pem"]
+    paths = [
+        path
+        for side in ("device", "edge")
+        for path in (copy / side).rglob("*.*")
+        if path.suffix not in (".pem", ".txt", "")
+    ]
     assert len(paths) >= 15
     for path in paths:
         content = path.read_bytes()

@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from gcodec.compiler.bundle.write import compile_bundle
+from gcodec.compiler.frontend import weight_shapes
+from gcodec.compiler.weights import random_weights
 from gcodec.runtime.manifest import MANIFEST, checksum
 from gcodec.targets.target import find_target, host_isa
 from support import needs
@@ -49,9 +52,13 @@ def runnable(name):
     return target
 
 
-def build(source, folder, device="host", edge="host"):
-    compile_bundle(source, runnable(device), runnable(edge), folder)
+def build(source, folder, device="host", edge="host", **options):
+    compile_bundle(source, runnable(device), runnable(edge), folder, **options)
     return folder
+
+
+def reweighted(source):
+    return replace(source, weights=random_weights(weight_shapes(source.architecture), seed=99))
 
 
 def save(source, path):

@@ -17,6 +17,10 @@ def program(name):
     return need(shutil.which(name), f"{name} is not installed")
 
 
+def root():
+    return need(os.geteuid() == 0, "namespaces, mounts and sshd need root")
+
+
 def data():
     """The data sets are not part of the project, so even CI may lack them."""
     if not os.environ.get("GCODEC_DATA"):
