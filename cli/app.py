@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gcodec.cli import learning
 from gcodec.runtime import commands
 
 app = typer.Typer(
@@ -143,6 +144,9 @@ def targets() -> None:
 
     show.targets({name: find_target(name) for name in builtin_names()})
 
+
+app.command()(learning.train)
+app.command("eval")(learning.evaluate)
 
 # `main` sends these to the runtime before typer starts, so they are here only to be listed.
 for _name in commands.FORWARDED:

@@ -28,7 +28,8 @@ def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
         line("  The device has no fallback, so it cannot answer without the edge.")
     line(f"Wrote {folder}. Next:")
     line(f"  gcodec verify {folder}")
-    action = "run cloud.npy" if model["input"]["kind"] == "points" else "run graph.npz"
+    action = "run cloud.ply" if model["input"]["kind"] == "points" else "run graph.npz"
+    action = 'run --text "a sentence"' if model["input"]["window"] else action
     action = action if model["trained"] else "bench"
     if len(partitions) > 1:
         line(f"  copy {folder}/edge to the server, then:    python3 edge/gcodec.pyz serve")
@@ -77,6 +78,8 @@ def targets(targets: Mapping[str, Target]) -> None:
 def _headline(model: Description) -> None:
     spec = model["input"]
     edges = f" and {spec['edges']:,} edges" if spec["kind"] == "graph" else ""
+    edges += f" ({', '.join(spec['fields'])})" if spec["fields"] else ""
+    edges += f", {spec['up']} up" if spec["up"] else ", from text" if spec["window"] else ""
     weights = "" if model["trained"] else "; untrained, so its outputs mean nothing"
     line(
         f"{model['name']}: {spec['kind']}, up to {spec['nodes']:,} nodes of {spec['features']} features{edges}{weights}"

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from gcodec.compiler import limits
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.manifest import ModelInfo
 from gcodec.targets.schema import Strict, quoted, validate
 
 Reduction = Literal["max", "min", "mean", "sum"]
@@ -30,15 +31,23 @@ class _Input(Strict):
 
 class PointsInput(_Input):
     kind: Literal["points"]
+    fields: list[Text] | None = None
+    up: Axis | None = None
 
     @property
     def edges(self) -> int:
         return 0
 
 
+class TextInput(Strict):
+    vectors: Text | None = None
+    window: int = Field(default=2, ge=1, le=limits.LIST_ITEMS)
+
+
 class GraphInput(_Input):
     kind: Literal["graph"]
     edges: int = Field(ge=0, le=limits.EDGES)
+    text: TextInput | None = None
 
 
 class Layer(Strict):
@@ -116,6 +125,20 @@ class Architecture(Strict):
             earlier[operation.op] += 1
         return ids
 
+    @property
+    def text(self) -> TextInput | None:
+        return self.input.text if self.input.kind == "graph" else None
+
+    def with_input(self, **changes: object) -> "Architecture":
+        return self.model_copy(update={"input": self.input.model_copy(update=changes)})
+
+    def info(self, trained: bool = True) -> ModelInfo:
+        """What preparing and checking an input needs to know."""
+        spec, window = self.input, self.text.window if self.text and self.text.vectors else None
+        shape = spec.kind, spec.nodes, spec.edges, spec.features, spec.normalize
+        layout = (spec.fields, spec.up) if spec.kind == "points" else (None, None)
+        return ModelInfo(self.name or "model", trained, *shape, self.labels, *layout, window)
+
 
 def parse_architecture(document: object) -> Architecture:
     """Checks the keys and values of a decoded `arch.json`."""
@@ -124,7 +147,13 @@ def parse_architecture(document: object) -> Architecture:
             raise GcodecError(f"format: this gcodec reads format 1, not {quoted(version)}; upgrade gcodec")
         if isinstance(spec := document.get("input"), dict) and spec.get("kind") == "points" and "edges" in spec:
             raise GcodecError('input.edges: points come with no edges; remove this key, or set "kind" to "graph"')
-    return validate(Architecture, document)
+    architecture = validate(Architecture, document)
+    spec = architecture.input
+    if spec.kind == "points" and spec.fields is not None and len(spec.fields) != spec.features:
+        raise GcodecError(
+            f"input.fields: there are {len(spec.fields)} for {spec.features} features; give one a feature"
+        )
+    return architecture
 
 
 def read_architecture(path: Path) -> Architecture:

@@ -21,14 +21,9 @@ def describe_path(path: Path) -> dict[str, Any]:
 
 
 def describe_model(source: Source, plans: list[Plan]) -> dict[str, Any]:
-    spec = source.architecture.input
-    return {
-        "name": source.name,
-        "trained": source.trained,
-        "input": {key: getattr(spec, key) for key in ("kind", "nodes", "edges", "features", "normalize")},
-        "labels": source.architecture.labels,
-        "plans": [_describe_plan(plan) for plan in plans],
-    }
+    facts = source.architecture.info(source.trained)._asdict()
+    outer = {key: facts.pop(key) for key in ("name", "trained", "labels")}
+    return {**outer, "input": facts, "plans": [_describe_plan(plan) for plan in plans]}
 
 
 def _describe_plan(plan: Plan) -> dict[str, Any]:

@@ -18,11 +18,11 @@ _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 def checked_sample(model: ModelInfo, x: Any, edge_index: Any = None) -> Sample:
     """Checks types and shapes. Values and indices are left to the engine, which reads them anyway."""
-    x = checked_features(model, x)
+    x = _checked_features(model, x)
     if len(x) > model.nodes:
         raise InputError(
             f"x has {len(x):,} nodes, past this model's bound of {model.nodes:,}; "
-            "pass fewer, or recompile with a higher input.nodes"
+            f"{'reduce them with model.prepare' if model.kind == 'points' else 'pass fewer'}, or raise input.nodes"
         )
     if model.kind == "points":
         if edge_index is not None:
@@ -33,10 +33,8 @@ def checked_sample(model: ModelInfo, x: Any, edge_index: Any = None) -> Sample:
     return Sample(x, _checked_edges(model, edge_index))
 
 
-def checked_features(model: ModelInfo, x: Any) -> NDArray[Any]:
-    array = _as_array("x", x)
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"x holds {array.dtype}; give a plain array of real numbers")
+def _checked_features(model: ModelInfo, x: Any) -> NDArray[Any]:
+    array = as_numbers("x", x)
     if array.ndim != 2 or array.shape[1] != model.features:
         advice = "give one row a node"
         if array.ndim == 2 and len(array) == model.features:
@@ -47,6 +45,13 @@ def checked_features(model: ModelInfo, x: Any) -> NDArray[Any]:
     if not len(array):
         raise InputError("x has no nodes; give at least one")
     return _packed(array, array.dtype if array.dtype in _FLOATS else np.float64)
+
+
+def as_numbers(name: str, value: Any, or_records: bool = False) -> NDArray[Any]:
+    array = _as_array(name, value)
+    if array.dtype.kind not in "fiub" and not (or_records and array.dtype.names):
+        raise InputError(f"{name} holds {array.dtype}; give a plain array of real numbers")
+    return array
 
 
 def _checked_edges(model: ModelInfo, edge_index: Any) -> NDArray[Any]:
@@ -61,7 +66,7 @@ def _checked_edges(model: ModelInfo, edge_index: Any) -> NDArray[Any]:
     if array.shape[1] > model.edges:
         raise InputError(
             f"edge_index has {array.shape[1]:,} edges, past this model's bound of {model.edges:,}; "
-            "pass fewer, or recompile with a higher input.edges"
+            "pass fewer, or raise input.edges"
         )
     return _packed(array, np.int64)
 

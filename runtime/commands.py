@@ -10,22 +10,20 @@ import os
 import signal
 import sys
 import warnings
-from collections import Counter
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from gcodec.runtime.engines import BACKENDS
-from gcodec.runtime.errors import GcodecError, InputError, printable
-from gcodec.runtime.manifest import Side, find_side
+from gcodec.runtime.errors import GcodecError, InputError
+from gcodec.runtime.manifest import MANIFEST, Side, find_side
 from gcodec.runtime.model import DEADLINE_SECONDS, load
 from gcodec.runtime.native import NativeEngine
-from gcodec.runtime.readers import read_sample
 from gcodec.runtime.sample import Sample
 from gcodec.runtime.units import parse_bandwidth, parse_duration
 
 FORWARDED = ("run", "serve", "bench")
 SUMMARIES = {
-    "run": "Classify NumPy files with a bundle.",
+    "run": "Classify files or sentences with a bundle.",
     "serve": "Run bundles' edge sides for devices to call.",
     "bench": "Measure a bundle's latency, throughput, memory and energy.",
     "verify": "Check this folder's machine code against its stored vectors, and any link to its edge.",
@@ -34,7 +32,13 @@ SUMMARIES = {
 
 def main(arguments: Sequence[str], home: Path | None = None) -> int:
     """`home` is the folder of the running `gcodec.pyz`, which then stands for a bundle that is not named."""
-    options = _parser(home).parse_args(arguments)
+    parser = _parser(home)
+    options, rest = parser.parse_known_args(arguments)
+    # argparse leaves over the files that follow an option.
+    if rest and (options.command is not _run or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.inputs += rest
     return reporting_errors(lambda: options.command(options))
 
 
@@ -85,7 +89,11 @@ def _parser(home: Path | None) -> argparse.ArgumentParser:
 
     either = "DIR to run both sides here, or DIR/device"
     run = add("run", _run, either)
-    run.add_argument("inputs", nargs="+", metavar="input", help=".npy of points, or .npz with x and edge_index")
+    run.add_argument("inputs", nargs="*", metavar="input", help="a cloud, mesh, graph or text file, or a folder")
+    run.add_argument("--text", action="append", default=[], metavar="SENTENCE", help="classify this; may be repeated")
+    run.add_argument(
+        "--up", choices=("x", "y", "z"), help="the axis that points up in the files (default: the model's)"
+    )
     run.add_argument("--allow-untrained", action="store_true", help="accept random weights and meaningless outputs")
     run.add_argument("--no-fallback", action="store_true", help="fail rather than finish on the device")
     serve = add("serve", _serve, "DIR/edge, or a folder of them to watch")
@@ -109,31 +117,16 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run(options: argparse.Namespace) -> int:
-    if options.home and not options.bundle.is_dir():  # the first of several inputs
+    from gcodec.runtime.classify import classify
+
+    # With gcodec.pyz, what was taken for the bundle may be the first input.
+    if options.home and not any((options.bundle / side / MANIFEST).exists() for side in ("", "device")):
         options.bundle, options.inputs = options.home, [str(options.bundle), *options.inputs]
-
-    def read(name: str) -> Sample | InputError:
-        try:
-            return read_sample(Path(name), model.info)
-        except InputError as error:
-            return error
-
-    status, choices = 0, {"allow_untrained": options.allow_untrained, "fallback": not options.no_fallback}
+    if not options.inputs and not options.text:
+        raise GcodecError("give a file or folder to classify, or --text")
+    choices = {"allow_untrained": options.allow_untrained, "fallback": not options.no_fallback}
     with load(options.bundle, **choices, **_settings(options)) as model:
-        for name, output in zip(options.inputs, model.stream(map(read, options.inputs))):
-            if isinstance(output, GcodecError):
-                print(printable(f"error: {name}: {output}"), file=sys.stderr)
-                status = 1
-                continue
-            label = model.label(output)
-            if options.json:
-                line = {"input": name, "label": label, "output": output.tolist(), "ran_on": output.ran_on}
-                print(json.dumps(line), flush=True)
-                continue
-            if output.ndim > 1:
-                label = ", ".join(f"{key} ({count:,} nodes)" for key, count in Counter(label).most_common())
-            print(printable(f"{name}: {label}"), flush=True)
-    return status
+        return classify(model, options.inputs, options.text, options.up, options.json)
 
 
 def _serve(options: argparse.Namespace) -> int:
@@ -169,7 +162,8 @@ def _bench(options: argparse.Namespace) -> int:
         samples = []
         for name in options.input:
             try:
-                samples.append(read_sample(Path(name), model.info))
+                prepared = model.prepare(Path(name))
+                samples.append(prepared if isinstance(prepared, Sample) else Sample(prepared))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
         samples = samples or measure.random_samples(model.info)

@@ -15,6 +15,7 @@ MANIFEST = "manifest.json"
 LIBRARY = "libgcodec.so"
 WEIGHTS = "weights.bin"
 VECTORS = "vectors.npz"
+WORDS = "words.npz"
 SIDES = ("device", "edge")
 
 _MANIFEST_BYTES = 64 << 20
@@ -30,6 +31,9 @@ class ModelInfo(NamedTuple):
     features: int
     normalize: str
     labels: list[str] | None
+    fields: list[str] | None = None
+    up: str | None = None
+    window: int | None = None  # of a model that reads text
 
 
 class Search(NamedTuple):

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator
 from gcodec.runtime.arrays import checked_sample
 from gcodec.runtime.engines import open_engine
 from gcodec.runtime.errors import BundleError, GcodecError, InputError
-from gcodec.runtime.manifest import PlanInfo, Side, edge_of, find_side
+from gcodec.runtime.inputs.preparer import Preparer
+from gcodec.runtime.manifest import WORDS, PlanInfo, Side, edge_of, find_side
 from gcodec.runtime.output import Output
 from gcodec.runtime.pipeline import Item, Newest, Outcome, one_by_one, pipelined
 from gcodec.runtime.request import Request
@@ -35,6 +36,8 @@ class Model:
     def __init__(self, side: Side, plan: PlanInfo, engines: Engines, split: SplitRunner | None) -> None:
         self.side, self.plan, self.info = side, plan, plan.model
         self._engines, self._split, self._request = engines, split, Request(plan)
+        self._words = side.read(WORDS) if self.info.window else None
+        self._preparer = Preparer(self.info, self._words)
         if split:
             weakref.finalize(self, split.edge.stop)
 
@@ -43,13 +46,25 @@ class Model:
         return self.info.labels
 
     def __call__(self, x: Any, edge_index: Any = None) -> Output:
-        return self._run(checked_sample(self.info, x, edge_index))
+        return self._run(self._checked(x if edge_index is None else Sample(x, edge_index)))
+
+    def prepare(self, raw: Any, *, up: str | None = None, with_rows: bool = False) -> Any:
+        """What to call the model on, for a sensor's frame (`[n, c]` or `[h, w, c]`), a file's path, or a sentence.
+
+        `up` is the axis that points up in `raw`, if that is not the model's. `with_rows` gives a pair, whose second
+        part is the flat index in `raw` of each point that was kept.
+        """
+        if isinstance(raw, os.PathLike) or (isinstance(raw, str) and self._words is None):
+            raw = Path(raw)
+        sample, rows = self._preparer(raw, up)
+        prepared = sample if self.info.kind == "graph" else sample.x
+        return (prepared, rows) if with_rows else prepared
 
     def stream(self, samples: Iterable[Any], *, latest: bool = False) -> Iterator[Outcome]:
         """An output for each sample, in order. One that fails gives its `GcodecError` in its place.
 
-        A sample is an array of points, or a graph's `(x, edge_index)`. With `latest`, samples that come while the model
-        is busy are skipped, all but the newest. With that or an edge, another thread reads ahead in `samples`.
+        A sample is an array of points, a graph's `(x, edge_index)`, or a sentence. With `latest`, only the newest
+        of those that come while the model is busy is run. With that or an edge, another thread reads `samples`.
         """
         items = self._items(iter(samples), copied=latest or self._split is not None)
         with ExitStack() as opened:
@@ -77,6 +92,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _checked(self, given: Any) -> Sample:
+        if isinstance(given, str) and self._words is not None:
+            return self._preparer(given)[0]
+        is_pair = isinstance(given, Sample) or (
+            self.info.kind == "graph" and isinstance(given, (tuple, list)) and len(given) == 2
+        )
+        return checked_sample(self.info, *given) if is_pair else checked_sample(self.info, given)
+
     def _run(self, sample: Sample) -> Output:
         if self._split is None:
             output = self._engines.run(self._request, sample, [])
@@ -95,13 +118,10 @@ class Model:
     def _items(self, samples: Iterator[Any], copied: bool) -> Iterator[Item]:
         """Copies keep a sample whole while a sensor's driver fills the same array again."""
         for position, sample in enumerate(samples):
-            is_pair = isinstance(sample, Sample) or (
-                self.info.kind == "graph" and isinstance(sample, (tuple, list)) and len(sample) == 2
-            )
             content: Sample | GcodecError = sample
             try:
                 if not isinstance(sample, GcodecError):
-                    x, edges = content = checked_sample(self.info, *(sample if is_pair else [sample]))
+                    x, edges = content = self._checked(sample)
                     content = Sample(x.copy(), None if edges is None else edges.copy()) if copied else content
             except InputError as error:
                 content = error

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import torch
-from safetensors.numpy import save as serialize
 from torch import Tensor, nn
 from torch.nn import functional
 
 from gcodec.compiler import arch
 from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.ops import Array
+from gcodec.compiler.source import Source
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.files import write_whole
 from gcodec.search.layers import Aggregate, Layer, normalize, pool, transcode
@@ -160,12 +160,9 @@ class GnnModel(nn.Module):
         path = Path(path)
         if path.suffix != ".json":
             raise GcodecError(f"{path}: give the path of the architecture's file, ending in .json")
-        weights_path = path.with_suffix(".safetensors")
-        architecture = self.architecture.model_copy(update={"format": 1, "weights": weights_path.name})
-        document = architecture.model_dump_json(by_alias=True, exclude_unset=True, exclude_none=True, indent=2)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(weights_path, serialize(self.weights()))
-        write_whole(path, f"{document}\n".encode())
+        for name, content in Source(self.architecture, self.weights(), trained=True).files(path.stem).items():
+            write_whole(path.with_name(name), content)
 
     def _tensors(self) -> dict[str, Tensor]:
         return {

@@ -1,6 +1,6 @@
 """The settings of a training run."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -18,6 +18,10 @@ class Recipe(Strict):
     validation: float = Field(ge=0, le=0.5)
     augment: bool = True
     seed: int = Field(default=0, ge=0, le=2**32 - 1)
+    vectors: str | None = None
+    vocabulary: int = Field(default=50_000, ge=1, le=1 << 22)
+    vector_bits: Literal[8, 32] = 8
+    freeze_vectors: bool = False
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

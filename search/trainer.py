@@ -13,7 +13,7 @@ from torch.nn import functional
 from gcodec.compiler.arch import Architecture
 from gcodec.compiler.ops import Array
 from gcodec.runtime.errors import GcodecError
-from gcodec.runtime.points import kept_rows
+from gcodec.runtime.inputs.points import kept_rows
 from gcodec.search.batches import Batch, collate, grafted, stretched, subset
 from gcodec.search.data.dataset import UNLABELLED, Example
 from gcodec.search.hoisted import HoistedModel
@@ -45,7 +45,7 @@ class Trainer(nn.Module):
         torch.manual_seed(recipe.seed)
         self.recipe, self.device, self.input = recipe, device, architecture.input
         self.model = HoistedModel(architecture, recipe.dropout)
-        self.words = None if words is None else nn.Parameter(torch.tensor(words))
+        self.words = None if words is None else nn.Parameter(torch.tensor(words), not recipe.freeze_vectors)
         self.to(device)
         groups = [{"params": list(self.model.parameters())}, {"params": [] if self.words is None else [self.words]}]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
@@ -58,7 +58,7 @@ class Trainer(nn.Module):
         return max(self.input.nodes // _THINNING, min(self.input.nodes, _LEAST_THINNED_NODES))
 
     def fit_epoch(self, examples: Sequence[Example], epoch: int, advance: Callable[[float], None]) -> float:
-        """Gives the mean loss. `advance` is told each batch's share of the epoch."""
+        """Gives the mean loss. `advance` is told how much of the epoch is done."""
         random = np.random.default_rng([self.recipe.seed, epoch])
         torch.manual_seed(int(random.integers(2**63)))
         nodes = self._begin(epoch, training=True)
@@ -79,7 +79,7 @@ class Trainer(nn.Module):
             total += loss.item()
             if not math.isfinite(total):
                 raise GcodecError(f"the loss overflowed in epoch {epoch + 1}; lower --learning-rate, or scale the data")
-            advance(1 / len(batches))
+            advance((step + 1) / len(batches))
         return total / len(batches)
 
     @torch.no_grad()

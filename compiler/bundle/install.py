@@ -11,27 +11,29 @@ from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import locked, write_whole
 
 LEDGER = "gcodec-files.txt"
-_LEDGER_TITLE = "# gcodec wrote these files, and a recompile may replace or remove them."
+# Stored folders are recognised by this line, so it must not change.
+_LEDGER_TITLE = "# gcodec wrote these files, and may replace or remove them when it writes here again."
 _STAGING = ".gcodec-staging"
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def check_folder(folder: Path) -> None:
+def check_free(folder: Path, names: Iterable[str] = (), ledger: str = LEDGER) -> None:
+    """Raises if installing files of these names would replace someone else's."""
     if folder.exists() and not folder.is_dir():
         raise GcodecError(f"{folder} is a file; give -o a folder")
+    for name in {ledger, *names} - _owned(folder, ledger):
+        if os.path.lexists(folder / name):
+            raise GcodecError(f"{folder / name} is in the way, and gcodec did not write it; move it, or change -o")
 
 
-def install(folder: Path, files: Mapping[str, bytes], private: Collection[str] = ()) -> None:
+def install(folder: Path, files: Mapping[str, bytes], private: Collection[str] = (), ledger: str = LEDGER) -> None:
     """`files` are by their path inside `folder`. Only their owner may read the `private` ones."""
-    check_folder(folder)
+    check_free(folder, (), ledger)
     folder.mkdir(parents=True, exist_ok=True)
     staging = folder / _STAGING
     with locked(folder):
-        owned = _owned(folder)
-        for name in {LEDGER, *files} - owned:
-            if os.path.lexists(folder / name):
-                raise GcodecError(f"{folder / name} is in the way, and gcodec did not write it; move it, or change -o")
-        owned.discard(LEDGER)
+        check_free(folder, files, ledger)
+        owned = _owned(folder, ledger) - {ledger}
         if staging.is_dir():
             _clear(staging)  # of what a killed compile left
         staging.mkdir(exist_ok=True)
@@ -42,11 +44,11 @@ def install(folder: Path, files: Mapping[str, bytes], private: Collection[str] =
                 final.parent.mkdir(parents=True, exist_ok=True)
                 staged.touch(0o600 if name in private else 0o666)
                 _write(staged, content, final)
-            _write(staging / f"new{len(files)}", _ledger(files), folder / LEDGER)
+            _write(staging / f"new{len(files)}", _ledger(files), folder / ledger)
             with _interrupts_deferred():
                 # Until the last move the ledger lists both sets, so a compile can follow one that was killed here.
-                write_whole(folder / LEDGER, _ledger({*owned, *files}))
-                _move_all([*leaving, *arriving, (staging / f"new{len(files)}", folder / LEDGER)])
+                write_whole(folder / ledger, _ledger({*owned, *files}))
+                _move_all([*leaving, *arriving, (staging / f"new{len(files)}", folder / ledger)])
         finally:
             _clear(staging)
 
@@ -63,12 +65,12 @@ def _clear(staging: Path) -> None:
         staging.rmdir()
 
 
-def _owned(folder: Path) -> set[str]:
+def _owned(folder: Path, ledger: str) -> set[str]:
     """Only plain files inside the folder count, whatever the ledger says."""
-    lines = (folder / LEDGER).read_text(errors="replace").splitlines() if (folder / LEDGER).is_file() else []
+    lines = (folder / ledger).read_text(errors="replace").splitlines() if (folder / ledger).is_file() else []
     if lines[:1] != [_LEDGER_TITLE]:
         return set()
-    inside = [name for name in [LEDGER, *lines[1:]] if not Path(name).is_absolute() and ".." not in Path(name).parts]
+    inside = [name for name in [ledger, *lines[1:]] if not Path(name).is_absolute() and ".." not in Path(name).parts]
     return {name for name in inside if os.path.isfile(folder / name)}  # noqa: PTH113 (never raises)
 
 
@@ -79,7 +81,7 @@ def _write(path: Path, content: bytes, final: Path) -> None:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        raise GcodecError(f"cannot write {final}: {error.strerror}; any earlier bundle there is unchanged") from None
+        raise GcodecError(f"cannot write {final}: {error.strerror}; what was there is unchanged") from None
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:

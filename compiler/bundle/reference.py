@@ -18,16 +18,8 @@ from gcodec.runtime.errors import BundleError
 from gcodec.runtime.manifest import Side
 from gcodec.runtime.vectors import pack_vectors
 
-FOLDER = "reference"
-_ARCHITECTURE, _WEIGHTS = "arch.json", "weights.safetensors"
+FOLDER, STEM = "reference", "arch"
 _VECTOR_NODES = 150
-
-
-def source_files(source: Source) -> dict[str, bytes]:
-    """Random weights are kept too, since NumPy may draw other ones later, but the architecture does not name them."""
-    architecture = source.architecture.model_copy(update={"weights": _WEIGHTS if source.trained else None})
-    document = {"format": architecture.format, **architecture.model_dump(by_alias=True, exclude_defaults=True)}
-    return {_ARCHITECTURE: json.dumps(document, indent=1).encode(), _WEIGHTS: safetensors.numpy.save(source.weights)}
 
 
 def digests(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -41,8 +33,9 @@ def stored_source(bundle: Path, device: Side) -> Source:
         raise BundleError(
             f"{bundle / FOLDER} is missing, damaged or from another compile; recompile, or verify each side's folder"
         )
-    architecture = parse_architecture(json.loads(files[_ARCHITECTURE]))
-    return Source(architecture, safetensors.numpy.load(files[_WEIGHTS]), architecture.weights is not None)
+    architecture = parse_architecture(json.loads(files[f"{STEM}.json"]))
+    weights = safetensors.numpy.load(files[f"{STEM}.safetensors"])  # even random ones, which NumPy might draw otherwise
+    return Source(architecture, weights, architecture.weights is not None)
 
 
 def stored_vectors(plan: Plan) -> bytes:

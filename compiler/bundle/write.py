@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gcodec.compiler.bundle import reference
-from gcodec.compiler.bundle.install import check_folder, install
+from gcodec.compiler.bundle.install import check_free, install
 from gcodec.compiler.bundle.zipapp import runtime_archive
 from gcodec.compiler.cpu.build import build_libraries
 from gcodec.compiler.cpu.lower import lower_side
@@ -36,14 +36,14 @@ def compile_bundle(
 ) -> None:
     """Writes `folder/device`, `folder/edge` and `folder/reference`. `say` is told of any new credentials."""
     plans = make_plans(source, fallback)
-    check_folder(folder)
+    check_free(folder)
     programs = [lower_side(plans, "device", device), lower_side(plans[:1], "edge", edge)]
     shared = {
         "gcodec.h": (GLUE / "gcodec.h").read_bytes(),
         "gcodec.pyz": runtime_archive(),
         manifest.VECTORS: reference.stored_vectors(plans[0]),
     }
-    originals = reference.source_files(source)
+    originals = source.files(reference.STEM)
     files = {f"{reference.FOLDER}/{name}": content for name, content in originals.items()}
     for program, library in zip(programs, build_libraries(programs), strict=True):
         side = _side_files(program, {**shared, manifest.LIBRARY: library}, reference.digests(originals))
@@ -59,6 +59,8 @@ def compile_bundle(
 def _side_files(program: Program, built: Mapping[str, bytes], originals: Mapping[str, str]) -> dict[str, bytes]:
     files = {**built, manifest.WEIGHTS: bytes(program.weights.content)}
     source, target = program.plans[0].plan.source, program.target
+    if source.words is not None and program.side == "device":
+        files[manifest.WORDS] = source.words
     model = describe_model(source, [code.plan for code in program.plans])
     bounds = source.architecture.input
     for position, (code, plan) in enumerate(zip(program.plans, model["plans"], strict=True)):

@@ -1,0 +1,1 @@
+"""Reads labelled data sets. Only the PyG reader needs torch."""

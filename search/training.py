@@ -1,0 +1,126 @@
+"""`train`: from an architecture and data to the files that `compile` takes."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gcodec.compiler.arch import Architecture, read_architecture
+from gcodec.compiler.bundle.install import check_free, install
+from gcodec.compiler.frontend import weight_shapes
+from gcodec.compiler.source import Source
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import file_name
+from gcodec.runtime.inputs.words import pack_words
+from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
+from gcodec.search.data.layouts import open_dataset
+from gcodec.search.evaluation import Accuracy, evaluate
+from gcodec.search.inference import torch_device
+from gcodec.search.recipe import make_recipe
+from gcodec.search.task import Task, input_kind, make_task
+from gcodec.search.trainer import Trainer
+
+
+def train(
+    architecture: str | os.PathLike[str],
+    data: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    test: Any = None,
+    up: str | None = None,
+    device: str = "auto",
+    restart: bool = False,
+    say: Callable[[str], None] = print,
+    advance: Callable[[float], None] = lambda _: None,
+    **settings: Any,
+) -> tuple[Path, Accuracy | None]:
+    """Gives the trained architecture's path, and its accuracy on the test split.
+
+    `data` and `test` are paths or PyG data sets. `output` is a folder or a JSON file. `settings` are those of `Recipe`.
+    `advance` is told how much of the whole run is done. Repeating a call resumes it.
+    """
+    written = _read(Path(architecture))
+    path = Path(output or Path("trained", file_name(written.name or "")))
+    path = path if path.suffix == ".json" else path / "arch.json"
+    ledger, checkpoint = f".{path.stem}.files.txt", path.with_suffix(".checkpoint.safetensors")
+    check_free(
+        path.parent, [f"{path.stem}{end}" for end in (".json", ".safetensors", ".words.npz", ".training.json")], ledger
+    )
+    hardware, dataset = torch_device(device), open_dataset(data, written.info())
+    tested = dataset if test is None else open_dataset(test, written.info())  # or a wrong path is found hours later
+    training = dataset if test is not None else dataset.divided()
+    if training.train is None:
+        raise GcodecError(f"{dataset.name} is a test split; give the training data")
+    split = training.train()
+    try:
+        recipe = make_recipe(input_kind(written, split), settings)
+        task = make_task(written, split, recipe, up, say)
+    except GcodecError as error:
+        raise GcodecError(f"{error}" if dataset.name in str(error) else f"{dataset.name}: {error}") from None
+    del split
+    trainer = Trainer(task.architecture, recipe, hardware, task.vectors)
+    meaning = task.architecture.model_dump(include={"input", "ops"}, exclude_defaults=True)
+    identity = {"architecture": meaning, **recipe.model_dump(exclude={"vector_bits"}), "data": task.digest()}
+    progress = (
+        Progress(identity) if restart or not checkpoint.exists() else load_checkpoint(checkpoint, trainer, identity)
+    )
+    resumed = f", resuming after epoch {progress.epochs}" * bool(progress.epochs)
+    say(f"Training on {len(task.train):,} samples and validating on {len(task.validation):,}, on {hardware}{resumed}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while progress.epochs < recipe.epochs:
+        say(_run_epoch(trainer, task, progress, advance, checkpoint))
+
+    trainer.load_state_dict(progress.best)
+    table = None if trainer.words is None else trainer.words.detach().cpu().numpy()
+    words = None if table is None else pack_words(task.words or [], table, recipe.vector_bits)
+    files = Source(task.architecture, trainer.model.weights(), True, words).files(path.stem)
+    record = {
+        "settings": recipe.model_dump(),
+        "epoch": progress.best_epoch,
+        "validation": progress.best_score and progress.best_score._asdict(),
+    }
+    install(path.parent, files, ledger=ledger)
+    say(f"Wrote {path}, with the weights of epoch {progress.best_epoch}")
+    accuracy = None
+    if test is not None:
+        accuracy = evaluate(path, test, split="test" if tested.test else "all", up=up, device=device)
+    elif training.test:
+        accuracy = evaluate(path, data, split="test", up=up, device=device)
+    record["test"] = accuracy and asdict(accuracy)
+    install(
+        path.parent,
+        files | {f"{path.stem}.training.json": json.dumps(record, indent=1).encode() + b"\n"},
+        ledger=ledger,
+    )
+    return path, accuracy
+
+
+def _read(path: Path) -> Architecture:
+    try:
+        architecture = read_architecture(path)
+        if not weight_shapes(architecture):
+            raise GcodecError("it has no layers, so there is nothing to train")
+    except GcodecError as error:
+        raise GcodecError(f"{path}: {error}") from None
+    return architecture
+
+
+def _run_epoch(
+    trainer: Trainer, task: Task, progress: Progress, advance: Callable[[float], None], checkpoint: Path
+) -> str:
+    """The best epoch is the one with the least validation loss, of those on whole samples."""
+    epoch, epochs, start = progress.epochs, trainer.recipe.epochs, time.monotonic()
+    loss = trainer.fit_epoch(task.train, epoch, lambda share: advance((epoch + share) / epochs))
+    score = trainer.score(task.validation, epoch) if task.validation else None
+    is_whole = trainer.nodes_in(epoch) == task.architecture.input.nodes
+    progress.epochs += 1
+    if is_whole and (score is None or progress.best_score is None or score.loss < progress.best_score.loss):
+        progress.best_epoch, progress.best_score = progress.epochs, score
+        progress.best = {name: tensor.clone() for name, tensor in trainer.state_dict().items()}
+    save_checkpoint(checkpoint, trainer, progress)
+    validated = f", validation loss {score.loss:.4f} and accuracy {score.accuracy:.1%}" if score else ""
+    thinned = f", on {trainer.nodes_in(epoch)} points" * (not is_whole)
+    return f"epoch {progress.epochs}/{epochs}: loss {loss:.4f}{validated}, {time.monotonic() - start:.1f} s{thinned}"
