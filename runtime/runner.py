@@ -27,9 +27,10 @@ class Engines:
 
     def run(self, request: Request, sample: Sample | None, stages: list[Stage]) -> Output | None:
         """Starts on `sample`, or else resumes. Goes on to the result, or until the request needs another machine."""
-        with self._next_in_line:  # or a thread that comes straight back would take every turn
-            self._turn.acquire()
-        try:
+        # Or a thread that comes straight back would take every turn. A bare `acquire` could be lost to Ctrl-C.
+        with self._next_in_line, self._turn:
+            pass
+        with self._turn:
             if not self._sides:
                 raise GcodecError("the model is closed; load it again")
             index, count = 0 if sample else request.partition, len(request.plan.partitions)
@@ -44,8 +45,6 @@ class Engines:
             output.stages = stages
             output.ran_on = "device" if count == 1 else "local" if len(self._sides) > 1 else "edge"
             return output
-        finally:
-            self._turn.release()
 
     def close(self) -> None:
         with self._turn:

@@ -111,17 +111,16 @@ def _read_model(source: str, wanted: Sequence[str]) -> dict[str, Array]:
     from tokenizers import Tokenizer
 
     try:
-        tokenizer = Tokenizer.from_file(str(_fetch(source, "tokenizer.json")))
+        tokenizer = Tokenizer.from_file(str(_fetch(source, "tokenizer.json"))).compile()
         table = _embedding_table(source)
     except GcodecError:
         raise
     except Exception as error:  # the hub's client and the tokenizer each have their own
         reason = str(error).strip().partition("\n")[0]
         raise GcodecError(f"{source}: cannot read its tokenizer.json and model.safetensors ({reason})") from None
-    tokenizer.no_padding()
     spellings = (tokenizer.decode([index]).strip().lower() for index in range(tokenizer.get_vocab_size()))
     words = list(dict.fromkeys([*wanted, *(word for word in spellings if tokens(word) == [word])]))
-    pieces = [tokenizer.encode(f" {word}", add_special_tokens=False).ids for word in words]
+    pieces = [tokenizer.encode(f" {word}", add_special_tokens=False, padding=None).ids for word in words]
     is_kept = (ids and (place < len(wanted) or len(ids) == 1) for place, ids in enumerate(pieces))
     return {word: table[ids].mean(axis=0) for word, ids, kept in zip(words, pieces, is_kept, strict=True) if kept}
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import ssl
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from gcodec.runtime.edge.log import Log
 from gcodec.runtime.engines import open_engine
@@ -28,7 +31,7 @@ class Served:
             raise BundleError(f"{folder} is the device's folder; serve the edge folder beside it")
         if side.is_idle:
             raise BundleError(f"{folder}: the model has no cut, so the edge has no work; run the device's folder alone")
-        self.plan = side.plans[0]
+        self.folder, self.plan = folder, side.plans[0]
         self.authority, self.context = open_credentials(folder, is_server=True)
         self.key = self.authority, bytes.fromhex(self.plan.id)
         self.engine, self.request = open_engine(side, backend, threads), Request(self.plan)
@@ -42,40 +45,46 @@ class Catalog:
     def __init__(self, paths: Sequence[Path], backend: str, threads: int | None, log: Log) -> None:
         self._backend, self._threads, self._log = backend, threads, log
         self._named = [path for path in paths if not path.is_dir() or _is_bundle(path)]
-        self._watched = [path for path in paths if path not in self._named]
+        self._listings: dict[Path, list[Path]] = {path: [] for path in paths if path not in self._named}
         self._stamps: dict[Path, Stamp] = {}
         self._versions: dict[Path, list[Served]] = {}  # the one on disk, after the one that it replaced
         self.plans: dict[tuple[str, bytes], Served] = {}
         self.contexts: dict[str, ssl.SSLContext] = {}
         self.revoked: frozenset[str] = frozenset()
-        self._complaint = ""
+        self._problems: set[str] = set()
         for path in self._named:
             self._update(path)
-        self._scan()
+        self.refresh()
 
     def refresh(self) -> None:
-        try:
-            self._scan()
-            self._complaint = ""
-        except OSError as error:
-            if str(error) != self._complaint:
-                self._log(f"cannot look for changes: {error}", always=True)
-            self._complaint = str(error)
+        """A folder that cannot be read holds up no other, and what was loaded from it stays."""
+        problems: set[str] = set()
 
-    def _scan(self) -> None:
-        found = [path for folder in self._watched for path in sorted(folder.iterdir()) if _is_bundle(path)]
-        paths = [*self._named, *(path for path in found if not path.name.startswith("."))][:MOST_BUNDLES]
-        for path in paths:
+        @contextmanager
+        def noting_problems() -> Iterator[None]:
             try:
-                self._update(path)
+                yield
             except (GcodecError, OSError) as error:  # most often a copy that is under way
-                self._log(f"not loaded: {error}")
+                problems.add(str(error))
+
+        for folder in self._listings:
+            with noting_problems():
+                self._listings[folder] = [x for x in sorted(folder.iterdir()) if x.name[0] != "." and _is_bundle(x)]
+        paths = list(chain(self._named, *self._listings.values()))
+        problems.update(f"{path} is past the limit of {MOST_BUNDLES} bundles" for path in paths[MOST_BUNDLES:][:1])
+        for path in paths[:MOST_BUNDLES]:
+            with noting_problems():
+                self._update(path)
         for path in self._stamps.keys() - set(paths):
             del self._stamps[path]
             self._versions.pop(path, None)
         # First, so that no plan is ever served without its list.
-        for folder in (*self._watched, *paths, *(path / "edge" for path in paths)):
-            self.revoked |= read_revoked(folder)
+        for folder in (*self._listings, *paths, *(path / "edge" for path in paths)):
+            with noting_problems():
+                self.revoked |= read_revoked(folder)
+        for problem in problems - self._problems:
+            self._log(f"not loaded: {problem}")
+        self._problems = problems
         plans = {served.key: served for versions in self._versions.values() for served in versions}
         earlier, self.plans = self.plans, plans
         self.contexts = {served.authority: served.context for served in plans.values()}
@@ -92,10 +101,12 @@ class Catalog:
         if stamp != self._stamps.get(path):
             self._stamps[path] = stamp
             served = Served(folder, self._backend, self._threads)
-            others = [other for other in self._versions.get(path, []) if other.key != served.key]
+            # A link that was moved to another folder has overwritten nothing.
+            others = [x for x in self._versions.get(path, []) if x.key != served.key and x.folder == folder]
             self._versions[path] = [*others[-1:], served]
 
 
 def _is_bundle(path: Path) -> bool:
     """Either side counts, as does a bundle that has lost its manifest, so that each gets the right message."""
-    return any((folder / name).exists() for folder in (path, path / "edge") for name in (MANIFEST, "gcodec.pyz"))
+    files = (folder / name for folder in (path, path / "edge") for name in (MANIFEST, "gcodec.pyz"))
+    return any(map(os.path.exists, files))  # which never raises

@@ -10,7 +10,6 @@ import ssl
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -21,6 +20,7 @@ from gcodec.runtime.edge.log import Log
 from gcodec.runtime.edge.peer import Peer
 from gcodec.runtime.edge.worker import Task, Worker
 from gcodec.runtime.errors import GcodecError, printable
+from gcodec.runtime.link.bell import Bell
 from gcodec.runtime.link.credentials import strict_context
 from gcodec.runtime.link.frames import ProtocolError, Reason
 from gcodec.runtime.link.transport import format_address, parse_address
@@ -66,12 +66,11 @@ class EdgeServer:
         self._devices: set[Peer] = set()
         self._strangers: dict[Peer, None] = {}  # oldest first
         self._finished: deque[Task] = deque()
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
+        self._bell = Bell()
         self._worker = Worker(self._deliver)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
-        self._selector.register(self._alarm, selectors.EVENT_READ, self._collect)
+        self._selector.register(self._bell, selectors.EVENT_READ, self._collect)
         self._drain_until: float | None = None
         self._is_quiet = False
         self._requests, self._busy_seconds, self._summarised_at = 0, 0.0, monotonic()
@@ -79,7 +78,7 @@ class EdgeServer:
     def drain(self) -> None:
         """Makes `run` answer what it has taken, and return. A signal handler may call it."""
         self._drain_until = self._drain_until or monotonic() + DRAIN_SECONDS
-        self._ring()
+        self._bell.ring()
 
     def run(self) -> None:
         stopped = threading.Event()
@@ -96,7 +95,7 @@ class EdgeServer:
             self._worker.stop()
             for peer in [*self._devices, *self._strangers]:
                 self._drop(peer)
-            for opened in (self._selector, self._listener, self._alarm, self._bell):
+            for opened in (self._selector, self._listener):
                 opened.close()
 
     def _loop(self, goes_on: Callable[[], bool]) -> None:
@@ -194,14 +193,10 @@ class EdgeServer:
 
     def _deliver(self, task: Task) -> None:
         self._finished.append(task)
-        self._ring()
-
-    def _ring(self) -> None:
-        with suppress(OSError):
-            self._bell.send(b"\0")
+        self._bell.ring()
 
     def _collect(self, _: int) -> None:
-        self._alarm.recv(4096)
+        self._bell.silence()
         for _ in range(len(self._finished)):
             task = self._finished.popleft()
             if isinstance(task.owner, Peer) and task.owner in self._devices:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 from typing import Callable, Iterator
+
+import numpy as np
 
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.inputs import meshes, scans
@@ -58,8 +59,7 @@ def read_file(path: Path, model: ModelInfo) -> Cloud | Sample | str:
     suffix = path.suffix.lower()
     try:
         _check(path, suffix, model)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # libraries warn of what the readers then check
+        with np.errstate(all="ignore"):
             return _CLOUD_READERS[suffix](path) if model.kind == "points" else _read_graph(path, suffix)
     except (InputError, KeyboardInterrupt):
         raise

@@ -76,12 +76,8 @@ def _picked(cloud: Cloud, model: ModelInfo, fields: Sequence[str]) -> NDArray[An
     columns, width = cloud.columns, model.features
     if isinstance(columns, np.ndarray):
         # Only a position is known to come first.
-        spare = (
-            min(_MOST_SPARE_COLUMNS, len(columns) - 4)
-            if tuple(fields) == POSITION and width == 3 and columns.ndim
-            else 0
-        )
-        if columns.ndim != 2 or not 0 <= columns.shape[1] - width <= max(spare, 0):
+        spare = _MOST_SPARE_COLUMNS * (tuple(fields) == POSITION and width == 3 and columns.shape[:1] != (3,))
+        if columns.ndim != 2 or not 0 <= columns.shape[1] - width <= spare:
             wanted = f" for {', '.join(fields)}" if len(fields) == width else ""
             advice = "transpose it" if columns.ndim == 2 and len(columns) == width else "give one row a point"
             raise InputError(

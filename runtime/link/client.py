@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import random
-import socket
 import threading
 from collections import defaultdict, deque
-from contextlib import closing, suppress
+from contextlib import closing
 from time import perf_counter
 
 from gcodec.runtime.errors import GcodecError, InputError, LinkError, Refusal, Unreachable, printable
 from gcodec.runtime.link import frames
+from gcodec.runtime.link.bell import Bell
 from gcodec.runtime.link.frames import Frame, Header, Kind, ProtocolError, Reason
 from gcodec.runtime.link.gauge import Gauge
 from gcodec.runtime.link.packing import Packer
@@ -27,6 +27,7 @@ _ATTENDED_SECONDS = 0.02
 _TICK_SECONDS = 0.2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _WARNING_SECONDS = 10.0
+_INTERRUPTED = "a call was interrupted, perhaps in the middle of a frame"
 
 _log = logging.getLogger("gcodec")
 
@@ -52,8 +53,7 @@ class RemoteEdge:
         self._problem: GcodecError = self._named(Unreachable("it has not answered"))
         self._was_reached, self._next_warning, self._pause = False, 0.0, _FIRST_PAUSE
         self._stopping, self._tried = threading.Event(), threading.Event()
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
+        self._bell = Bell()
         self._thread = threading.Thread(target=self._keep_connected, name="gcodec link", daemon=True)
         self._thread.start()
 
@@ -74,13 +74,11 @@ class RemoteEdge:
             with self._lock:
                 if self._session:
                     self._outbox.append(visit)
-                    return self._ring()
+                    return self._bell.ring()
         session, number = self._dispatch(visit)
-        if session and visit.overlapped is None and self._receiving.acquire(blocking=False):
-            try:
+        if session and visit.overlapped is None and not self._receiving.locked():
+            with self._receiving:
                 self._attend(session, number)
-            finally:
-                self._receiving.release()
         return None
 
     def _dispatch(self, visit: Visit) -> tuple[Session | None, int]:
@@ -108,7 +106,9 @@ class RemoteEdge:
             until = perf_counter() + min(_ATTENDED_SECONDS, self._deadline)
             while number in self._visits and (left := until - perf_counter()) > 0 and session.wait_in_person(left):
                 with self._lock:
-                    self._failure = Unreachable("a caller was interrupted")  # in the middle of a frame, perhaps
+                    if self._failure:
+                        break
+                    self._failure = Unreachable(_INTERRUPTED)
                     session.transfer()
                     self._failure = None
         except (OSError, EOFError, LinkError) as error:
@@ -117,13 +117,13 @@ class RemoteEdge:
             with self._lock:
                 session.attend(False)
             if self._failure:
-                self._ring()
+                self._bell.ring()
 
     def stop(self) -> None:
         """Takes no lock, so the garbage collector may call it on any thread."""
         if os.getpid() == self._process:
             self._stopping.set()
-            self._ring()
+            self._bell.ring()
 
     def close(self) -> None:
         self.stop()
@@ -132,12 +132,14 @@ class RemoteEdge:
 
     def _send(self, session: Session, visit: Visit) -> None:
         visit.sent_at = perf_counter()
-        with suppress(OSError):  # whoever receives meets the same failure
+        try:
             session.send(visit.frame)
-
-    def _ring(self) -> None:
-        with suppress(OSError):
-            self._bell.send(b"\0")
+        except OSError:
+            pass  # whoever receives meets the same failure
+        except BaseException:
+            self._failure = Unreachable(_INTERRUPTED)
+            self._bell.ring()
+            raise
 
     def _keep_connected(self) -> None:
         try:
@@ -150,13 +152,11 @@ class RemoteEdge:
                         self._expire()
         finally:
             self._lose(GcodecError("the model is closed; load it again"))
-            self._alarm.close()
-            self._bell.close()
 
     def _attempt(self) -> GcodecError:
         """Connects, and works until that fails. Gives the cause."""
         try:
-            session = Session(self._transport.connect(), self._plan, self._gauge, self._alarm.fileno(), self._take)
+            session = Session(self._transport.connect(), self._plan, self._gauge, self._bell.fileno(), self._take)
             with closing(session):
                 try:
                     self._converse(session)
@@ -175,8 +175,7 @@ class RemoteEdge:
     def _converse(self, session: Session) -> None:
         while not self._stopping.is_set():
             session.wait(0 if self._outbox else min(_TICK_SECONDS, self._deadline / 4))
-            with suppress(BlockingIOError):
-                self._alarm.recv(4096, socket.MSG_DONTWAIT)
+            self._bell.silence()
             if self._outbox:
                 self._dispatch(self._outbox.popleft())
             with self._receiving, self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import ssl
 from pathlib import Path
@@ -11,8 +12,9 @@ from gcodec.runtime.errors import GcodecError, Refusal
 from gcodec.runtime.link.channel import TlsChannel
 from gcodec.runtime.link.credentials import open_credentials
 
-DEFAULT_PORT = 7447
 CONNECT_SECONDS = 3.0
+# Other alerts, such as for a damaged record, say nothing about the credentials.
+_REJECTION = re.compile("ALERT.*(CERTIFICATE|UNKNOWN_CA|DECRYPT_ERROR|HANDSHAKE_FAILURE|PROTOCOL_VERSION)")
 
 
 class Channel(Protocol):
@@ -85,7 +87,7 @@ class TlsTransport:
     def refusal(self, error: Exception) -> Refusal | None:
         if isinstance(error, ssl.SSLCertVerificationError):
             problem = f"its credentials are not those of this bundle's edge ({error.verify_message})"
-        elif isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
+        elif isinstance(error, ssl.SSLError) and _REJECTION.search(str(error.reason)):
             problem = f"it does not accept this device's credentials ({error.reason.lower().replace('_', ' ')})"
         else:
             return None

@@ -3,6 +3,7 @@
 versions/SIDE-NAME-HASH/   a side's folder, never changed once it is there
 SIDE/NAME                  a link to the version in use
 SIDE/NAME.previous         a link to the one before, which the edge goes on serving
+SIDE/.NAME.withdrawn       a link to that too, if it was rolled back
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,32 +56,32 @@ def install(root: Path, files: dict[str, int], side: str, name: str, version: st
             staged.rename(folder)
         is_new = _target(link) != folder.name
         if is_new:
+            _withdrawn(link).unlink(missing_ok=True)
             _switch(link, folder.name)
     finally:
         _prune(root)
     return {"path": str(link), "is_new": is_new, "python": sys.executable}
 
 
-def plan_in_use(root: Path, side: str, name: str) -> str:
-    try:
-        manifest = json.loads((root / side / name / "manifest.json").read_bytes())
-    except FileNotFoundError:
-        raise Failure(f"{root / side / name} has not been deployed") from None
-    return str(manifest["models"][0]["plans"][0]["id"])
-
-
-def roll_back(root: Path, side: str, name: str, plan: str | None, trial: bool = False) -> bool:
-    """With `plan`, only if that is the one in use. A `trial` changes nothing."""
+def history(root: Path, side: str, name: str) -> dict[str, Any]:
+    """The plans of the last two versions to be deployed, and whether the newer has been rolled back."""
     link = root / side / name
-    if plan not in (None, plan_in_use(root, side, name)):
-        return False
-    previous = _target(_previous(link))
-    if previous in (None, _target(link)):
-        raise Failure("it has no earlier version to go back to")
+    if not link.exists():
+        raise Failure(f"{link} has not been deployed")
+    has_two = _target(_previous(link)) not in (None, _target(link))
+    is_back = has_two and _target(_withdrawn(link)) == _target(_previous(link))
+    manifests = (json.loads((path / "manifest.json").read_bytes()) for path in [link, _previous(link)][: 1 + has_two])
+    plans = [*(manifest["models"][0]["plans"][0]["id"] for manifest in manifests), None]
+    return {"newer": plans[is_back], "older": plans[not is_back], "is_back": is_back}
+
+
+def roll_back(root: Path, side: str, name: str) -> None:
+    link = root / side / name
     _self_test(_previous(link), None)
-    if not trial:
-        _switch(link, str(previous))
-    return True
+    previous = str(_target(_previous(link)))
+    _withdrawn(link).unlink(missing_ok=True)
+    _withdrawn(link).symlink_to(os.readlink(link))
+    _switch(link, previous)
 
 
 def revoke(root: Path, lines: str) -> None:
@@ -100,6 +102,8 @@ def start(root: Path, name: str, listen: str, systemd: bool) -> str:
         str(root / "edge"),
         f"--listen={listen}",
     ]
+    if _is_listening(listen) and not _is_served(root / "edge"):
+        raise Failure(f"it is installed, but something else listens on {listen}; stop that, or change --listen")
     if systemd:
         return _start_unit(command, listen)
     if _is_listening(listen):
@@ -145,6 +149,17 @@ def _start_unit(command: list[str], listen: str) -> str:
         if result.returncode:
             raise Failure(f"it is installed, with {path}, but `{' '.join(step)}` failed: {_last_line(result.stderr)}")
     return f"enabled {path}" + "; the server that was running goes on until it is stopped" * was_listening
+
+
+def _is_served(folder: Path) -> bool:
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+            if "serve" in words and any(
+                (process / "cwd" / word).resolve() == folder.resolve() for word in words if word
+            ):
+                return True
+    return False
 
 
 def _is_listening(listen: str) -> bool:
@@ -197,6 +212,10 @@ def _last_line(text: str) -> str:
 
 def _previous(link: Path) -> Path:
     return link.with_name(f"{link.name}.previous")
+
+
+def _withdrawn(link: Path) -> Path:
+    return link.with_name(f".{link.name}.withdrawn")
 
 
 def _target(link: Path) -> str | None:
@@ -253,7 +272,7 @@ def main() -> None:
                 root.mkdir(parents=True, exist_ok=True)
                 arguments["files"] = request["files"]
             fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_EX)
-            operations: Any = {each.__name__: each for each in (install, plan_in_use, roll_back, revoke, start)}
+            operations: Any = {each.__name__: each for each in (install, history, roll_back, revoke, start)}
             reply = {"result": operations[operation](root, **arguments)}
     except (Failure, OSError, subprocess.TimeoutExpired) as error:
         reply = {"error": str(error)}

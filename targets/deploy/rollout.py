@@ -20,6 +20,7 @@ from gcodec.targets.isa import ISAS
 from gcodec.targets.target import newest_isa
 
 _HOSTS_AT_ONCE = 8
+_NO_EARLIER = "it has no earlier version to go back to"
 
 
 class Outcome(NamedTuple):
@@ -62,7 +63,7 @@ class Rollout:
         self._device_side, self._edge_side = _both_sides(bundle)
         self._devices, self._edge = list(dict.fromkeys(devices)), edge
         self._name = file_name(name or self._device_side.plans[0].model.name)
-        if not devices and not edge:
+        if (not devices and not edge) or "" in (*devices, edge):
             raise GcodecError("name the machines, with --device USER@HOST and --edge USER@HOST")
         if not devices and self._edge_side.is_idle:
             raise GcodecError(f"{bundle} has no cut, so the edge has no work; give --device")
@@ -88,19 +89,28 @@ class Rollout:
 
     def roll_back(self) -> Iterator[Outcome]:
         """The edge goes last, and serves both versions before and after. So a rollback that fails can be repeated."""
-        edge, plan = None if self._edge_side.is_idle else self._edge, None
+        edge, served = None if self._edge_side.is_idle else self._edge, None
         if edge:
             try:
-                self._access.call(edge, "roll_back", side="edge", name=self._name, plan=None, trial=True)
-                plan = self._access.call(edge, "plan_in_use", side="edge", name=self._name)
+                served = self._access.call(edge, "history", side="edge", name=self._name)
+                if not served["older"]:
+                    raise GcodecError(_NO_EARLIER)
             except GcodecError as error:
                 yield Outcome(edge, False, f"{error}; no machine has changed")
                 return
 
         def go_back(side: str, host: str) -> str:
-            if self._access.call(host, "roll_back", side=side, name=self._name, plan=plan):
-                return f"the {side} is back on its previous version"
-            return "left as it was, since it is not on the edge's current version"
+            own = self._access.call(host, "history", side=side, name=self._name)
+            if own["is_back"]:
+                return f"the {side} had been rolled back already"
+            if served and own["newer"] != served["newer"]:
+                return "left as it was, since it never got the edge's newer version"
+            if not own["older"]:
+                raise GcodecError(_NO_EARLIER)
+            if served and own["older"] not in (served["newer"], served["older"]):
+                raise GcodecError("the edge no longer serves its previous version; deploy the bundle that you want")
+            self._access.call(host, "roll_back", side=side, name=self._name)
+            return f"the {side} is back on its previous version"
 
         outcomes = list(_on_each(partial(go_back, "device"), self._devices))
         yield from outcomes
@@ -120,6 +130,7 @@ class Rollout:
         keys = {AUTHORITY: authority.certificate, CREDENTIALS: authority.device(host)} if authority else {}
         text, command = self._install(host, self._device_side, keys, address)
         edge = ["--edge", address or "SERVER:7447"] if authority else []
+        text += "; its link was not tested, for want of --edge or --address" * bool(authority and not address)
         return f"{text}; run {shlex.join([*command, 'run', 'FILE', *edge])}"
 
     def _install(self, host: str, side: Side, keys: dict[str, bytes], address: str | None) -> tuple[str, list[str]]:

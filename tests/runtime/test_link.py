@@ -7,7 +7,7 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -230,3 +230,28 @@ def test_a_forked_child_is_told_to_load_again(bundle, address):
                 os._exit("fork" not in str(error))
             os._exit(1)
         assert os.waitpid(child, 0)[1] == 0 and model(CLOUDS[9]).ran_on == "edge"
+
+
+def test_an_interrupt_at_any_moment_harms_no_later_call(bundle, address, expected):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    with load(bundle, edge=address, threads=1) as model:
+        for delay in np.random.default_rng(0).uniform(1e-5, 1e-3, 300):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(100):
+                    model(CLOUDS[9])
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            np.testing.assert_allclose(model(CLOUDS[12]), expected[12], atol=1e-5)
+        eventually(lambda: model(CLOUDS[9]).ran_on == "edge")
+    signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_damaged_record_is_an_outage_and_not_a_refusal(bundle, address):
+    sockets = []
+    transport = TlsTransport(address, bundle / "device", lambda connection: sockets.append(connection) or connection)
+    with load(bundle, edge=transport, fallback=False) as model:
+        sockets[0].send(b"\x17\x03\x03\x00\x20" + bytes(32))
+        assert model(CLOUDS[9]).ran_on == "edge" and len(sockets) == 2

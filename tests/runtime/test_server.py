@@ -165,7 +165,9 @@ def test_bundles_come_and_go_and_a_copy_keeps_the_version_before(graph_bundle, t
 
 def test_a_revoked_device_is_shut_out_at_once_and_a_recompile_renews_it(tmp_path):
     bundle = build(NODE_LABELLER, tmp_path)
-    with edge(bundle) as (address, _), load(bundle, edge=address) as model:
+    (tmp_path / "watched").mkdir()
+    with edge(bundle, tmp_path / "watched") as (address, _), load(bundle, edge=address) as model:
+        (tmp_path / "watched").rmdir()
         output_of(GCODEC, "revoke", bundle, "device")
         assert "revoked" in str(eventually(lambda: isinstance(e := next(model.stream([GRAPH])), Refusal) and e))
         assert not answers(bundle, address)

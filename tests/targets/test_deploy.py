@@ -1,6 +1,7 @@
 """`deploy`, through a real sshd, to Python 3.8."""
 
 import shutil
+import socket
 from contextlib import closing
 from itertools import repeat
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from gcodec.runtime import Refusal, load
+from gcodec.runtime.link.transport import parse_address
 from support import needs
 from support.bundles import GCODEC, NODE_LABELLER, build, execute, output_of, reweighted, uniform
 from support.link import eventually, free_address
@@ -77,7 +79,17 @@ def test_deploy_update_and_roll_back_under_load(fleet, graph_bundle, newer):
         assert "was already" in fleet.succeeds("deploy", newer, *ALL[:4])["server"]
         assert all(next(running).tolist() == old for _ in range(200))
     assert "left as it was" in fleet.succeeds("deploy", newer, *ALL, "--rollback")["pi-b"]
+    assert "already" in fleet.succeeds("deploy", newer, *ALL, "--rollback")["pi-a"]
     assert fleet.answer("pi-a") == old == fleet.answer("pi-b")
+
+
+def test_a_rollback_never_strands_a_device(fleet, graph_bundle, newer, tmp_path):
+    third = build(reweighted(NODE_LABELLER), tmp_path / "third", "x86-64", "x86-64", authority=newer)
+    for bundle, hosts in ((graph_bundle, ALL[:4]), (newer, ALL[:2]), (third, ALL[:4])):
+        fleet.succeeds("deploy", bundle, *hosts)
+    assert "no longer serves" in fleet.run("deploy", third, *ALL[:4], "--rollback")["pi-a"] and fleet.answer("pi-a")
+    with pytest.raises(Refusal):
+        load(graph_bundle, edge=fleet.address)
 
 
 def test_one_device_is_revoked(fleet, tmp_path):
@@ -115,6 +127,11 @@ def test_the_wrong_machine_gets_no_files(fleet, tmp_path):
     lines = fleet.run("deploy", build(NODE_LABELLER, tmp_path / "bundle", "host", "pi4"), *ALL)
     assert "recompile with --edge x86-64" in lines["server"] and "the edge failed" in lines["pi-b"]
     assert not list(fleet.root.glob(f"*/{FOLDER}"))
+
+
+def test_another_program_on_the_port_is_not_taken_for_the_server(fleet, graph_bundle):
+    with socket.create_server(parse_address(fleet.address)):
+        assert "something else listens" in fleet.run("deploy", graph_bundle, *ALL[:2])["server"]
 
 
 def test_a_systemd_unit_keeps_its_paths_as_text(fleet, graph_bundle):
