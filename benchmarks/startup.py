@@ -14,13 +14,11 @@ import numpy as np
 from benchmarks.common import GCODEC, clouds
 from gcodec.compiler.source import read_source
 
-_REPEATS = 5
 
-
-def report(title: str, *command: object) -> None:
+def report(title: str, *command: object, repeats: int = 5) -> None:
     """GNU time reports the peak memory, since a child forked from here would start with this process's."""
     seconds, peaks = [], []
-    for _ in range(1 + _REPEATS):
+    for _ in range(1 + repeats):
         start = time.perf_counter()
         result = subprocess.run(
             ["time", "-f", "peak=%M", *map(str, command)], check=True, capture_output=True, text=True

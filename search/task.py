@@ -83,13 +83,17 @@ def _labelled(architecture: Architecture, split: Split) -> tuple[Architecture, l
     labels = architecture.labels or split.classes
     examples = relabelled(split, labels)
     y = np.concatenate([example.y.reshape(-1) for example in examples])
-    for label, count in zip(labels, np.bincount(y[y != UNLABELLED], minlength=len(labels)), strict=True):
+    counts = np.bincount(y[y != UNLABELLED], minlength=len(labels))
+    for label, count in zip(labels, counts, strict=True):
         if not count:
             raise GcodecError(
                 f"the class {quoted(label)} has no training samples that this model can read; add some, or remove it"
             )
     if output.width != len(labels) or len(labels) < 2:
         fix = f"set the last layer's dim to {len(labels)}" if len(labels) > 1 else "a classifier needs two"
+        if len(labels) > 1 and counts.min() == 1:
+            alone = next(example for example in examples if counts.argmin() in example.y)
+            fix += f", or remove {alone.name}, which alone is of the class {quoted(labels[counts.argmin()])}"
         raise GcodecError(f"the model has {output.width} outputs, and the data has the classes {quoted(labels)}; {fix}")
     if output.kind is Kind.POOLED and any(example.y.ndim for example in examples):
         raise GcodecError("the data labels each node, and the model gives one output a sample; remove its pool")

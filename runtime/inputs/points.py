@@ -104,22 +104,15 @@ def _valid_rows(x: NDArray[Any], has_position: bool, is_frame: bool) -> NDArray[
     """A sensor marks a missed return with NaN or with the origin. In a file, one point there is taken to be real."""
     if not len(x):
         raise InputError("it has no points")
-    precision = np.float32 if x.dtype.kind != "f" or x.itemsize <= 4 else np.float64
-    # One product tests a row: it is 0 only at the origin, and not finite if the position is not.
-    tested = x[:, :3] if has_position else x
-    weights = np.full(tested.shape[1], 0.5 / tested.shape[1], precision)
-    is_valid, zeros = np.empty(len(x), bool), 0
-    with np.errstate(all="ignore"):
-        for start in range(0, len(x), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
-            sizes = np.abs(tested[block], dtype=precision) @ weights
-            is_valid[block] = sizes < np.inf
-            for column in x[block, tested.shape[1] :].T:
-                is_valid[block] &= np.isfinite(column)
-            if has_position:
-                is_zero = sizes == 0
-                zeros += np.count_nonzero(is_zero)
-                is_valid[block] &= ~is_zero
+    is_valid, zeros = np.ones(len(x), bool), 0
+    # Column by column, since NumPy is slow along a short axis.
+    for start in range(0, len(x), _BLOCK_ROWS):
+        columns, valid = x[start : start + _BLOCK_ROWS].T.copy(), is_valid[start : start + _BLOCK_ROWS]
+        valid &= np.isfinite(columns).all(axis=0)
+        if has_position:
+            is_zero = (columns[:3] == 0).all(axis=0)
+            zeros += np.count_nonzero(is_zero)
+            valid &= ~is_zero
     if zeros == 1 and not is_frame:
         is_valid = np.isfinite(x).all(axis=1)
     if not is_valid.any():

@@ -16,8 +16,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 TEXT_CHARACTERS = 1 << 20
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese, in which each character stands for a word
+_MARKS = "\u0300-\u036f\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0eff"  # vowel signs, which `\w` leaves out
+_LETTER, _PUNCTUATION = rf"(?:[^\W_{_UNSPACED}{_MARKS}]|[{_MARKS}])", "!?,"
 # "doesn't" is "does" and "n't", as GloVe has them. Stored tables depend on this, so it must never change.
-_TOKEN = re.compile(r"[^\W_]+(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|[^\W_]+|[!?,]")
+_TOKEN = re.compile(
+    rf"[{_UNSPACED}]|{_LETTER}+(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|{_LETTER}+|[{_PUNCTUATION}]"
+)
 _LARGEST_CODE = 127
 
 
@@ -31,7 +36,7 @@ def word_graph(text: str, rows: Mapping[str, int], window: int) -> Sample:
     """Its `x` is each node's row. An unknown word has no node, but still keeps its neighbours apart."""
     words, nodes = tokens(text), {}
     places = [nodes.setdefault(word, len(nodes)) if word in rows else None for word in words]
-    if not any(word[-1].isalnum() for word in nodes):
+    if nodes.keys() <= set(_PUNCTUATION):
         raise InputError("it has no word that the model knows")
     pairs = {pair for gap in range(1, window + 1) for pair in zip(places, places[gap:]) if None not in pair}
     edges = sorted({edge for a, b in pairs if a != b for edge in ((a, b), (b, a))})

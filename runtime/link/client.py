@@ -45,6 +45,7 @@ class RemoteEdge:
         self._gauge = Gauge()
         self._lock = threading.Lock()  # over the session and the visits
         self._receiving = threading.Lock()  # taken first, by the one thread that may read
+        self._posting = threading.Lock()  # of its own, so that a pipeline never waits on the socket
         self._session: Session | None = None
         self._failure: Exception | None = None  # that a caller met while it read
         self._visits: dict[int, Visit] = {}
@@ -70,16 +71,19 @@ class RemoteEdge:
         """A pipeline's caller goes back to work at once. Any other sends and waits here, which wakes no thread."""
         if os.getpid() != self._process:
             raise GcodecError("a connection to the edge does not survive a fork; call load in the child process")
-        if visit.overlapped is not None:
-            with self._lock:
-                if self._session:
-                    self._outbox.append(visit)
-                    return self._bell.ring()
+        if visit.overlapped is not None and self._post(visit):
+            self._bell.ring()
+            return
         session, number = self._dispatch(visit)
         if session and visit.overlapped is None and not self._receiving.locked():
             with self._receiving:
                 self._attend(session, number)
-        return None
+
+    def _post(self, visit: Visit) -> bool:
+        with self._posting:
+            if self._session:
+                self._outbox.append(visit)
+            return self._session is not None
 
     def _dispatch(self, visit: Visit) -> tuple[Session | None, int]:
         rate = self._gauge.rate
@@ -161,7 +165,7 @@ class RemoteEdge:
                 try:
                     self._converse(session)
                 finally:
-                    with self._receiving, self._lock:
+                    with self._receiving, self._lock, self._posting:
                         self._session = self._failure = None
             return GcodecError("the model is closed; load it again")
         except ProtocolError as error:

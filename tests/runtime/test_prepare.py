@@ -59,6 +59,7 @@ def test_a_sentence_becomes_its_distinct_words_joined_within_the_window():
         "fine",
         "!",
     ]
+    assert tokens("हिंदी फ़िल्म a好看") == ["हिंदी", "फ़िल्म", "a", "好", "看"]
     rows, edges = word_graph("a b unknown c a a", {"a": 7, "b": 5, "c": 6, ",": 0}, 2)
     assert rows.tolist() == [7, 5, 6] and edges.tolist() == [[0, 0, 1, 1, 2, 2], [1, 2, 0, 2, 0, 1]]
     assert word_graph("a x y b", {"a": 0, "b": 1}, 2).edge_index.shape == (2, 0)
