@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -111,7 +112,7 @@ def _with_layout(architecture: Architecture, first: Example, up: str | None) -> 
     normalize = spec.normalize if "normalize" in spec.model_fields_set else "unit_sphere"
     architecture = architecture.with_input(normalize=normalize, up=spec.up or up)
     try:
-        raw = read_file(first.x, architecture.info()) if isinstance(first.x, Path) else first.x
+        raw: Any = read_file(first.x, architecture.info()) if isinstance(first.x, Path) else first.x
         names = field_names(raw if isinstance(raw, Cloud) else Cloud(raw), architecture.info())
     except InputError as error:
         raise GcodecError(f"{first.name}: {error}") from None

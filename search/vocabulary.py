@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import numpy as np
 from safetensors import safe_open
@@ -19,6 +19,7 @@ _EMBEDDING = re.compile(r"(word_embeddings|wte|shared|embed_tokens|tok_embedding
 # Of the numbers in a table, whatever its source, so that one learning rate suits them all.
 _SPREAD = 0.3
 _RANDOM_SPREAD = 0.05
+_Entry = tuple[str, bytes | Sequence[bytes] | Array]
 
 
 def first_vectors(
@@ -69,7 +70,7 @@ def _read_source(source: str, wanted: Sequence[str], most_words: int) -> dict[st
     return found
 
 
-def _entries(path: Path) -> Iterator[tuple[str, bytes | Sequence[bytes] | Array]]:
+def _entries(path: Path) -> Iterator[_Entry]:
     if path.suffix == ".npz":
         table = WordTable(path.read_bytes())
         yield from zip(table.words, table.vectors * table.scales[:, None], strict=True)
@@ -82,8 +83,10 @@ def _entries(path: Path) -> Iterator[tuple[str, bytes | Sequence[bytes] | Array]
             raise ValueError("its first line has no vector")
         if not has_counts:
             yield first[0].decode(errors="replace"), first[1:]
-        count = 0
-        for count, entry in enumerate((_binary if ".bin" in path.suffixes else _textual)(file, width), 1):  # type: ignore[arg-type]  # noqa: B007
+        count, stream = 0, cast(IO[bytes], file)
+        entries: Iterator[_Entry] = _binary(stream, width) if ".bin" in path.suffixes else _textual(stream, width)
+        for entry in entries:
+            count += 1
             yield entry
         if count < promised:
             raise ValueError(f"its header has {promised:,} words, and its data {count:,}")

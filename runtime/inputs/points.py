@@ -111,7 +111,7 @@ def _valid_rows(x: NDArray[Any], has_position: bool, is_frame: bool) -> NDArray[
         valid &= np.isfinite(columns).all(axis=0)
         if has_position:
             is_zero = (columns[:3] == 0).all(axis=0)
-            zeros += np.count_nonzero(is_zero)
+            zeros += int(np.count_nonzero(is_zero))
             valid &= ~is_zero
     if zeros == 1 and not is_frame:
         is_valid = np.isfinite(x).all(axis=1)

@@ -34,8 +34,8 @@ def tokens(text: str) -> list[str]:
 
 def word_graph(text: str, rows: Mapping[str, int], window: int) -> Sample:
     """Its `x` is each node's row. An unknown word has no node, but still keeps its neighbours apart."""
-    words, nodes = tokens(text), {}
-    places = [nodes.setdefault(word, len(nodes)) if word in rows else None for word in words]
+    nodes: dict[str, int] = {}
+    places = [nodes.setdefault(word, len(nodes)) if word in rows else None for word in tokens(text)]
     if nodes.keys() <= set(_PUNCTUATION):
         raise InputError("it has no word that the model knows")
     pairs = {pair for gap in range(1, window + 1) for pair in zip(places, places[gap:]) if None not in pair}

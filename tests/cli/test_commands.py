@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -83,12 +84,13 @@ def test_the_wheel_works_outside_the_checkout_without_torch(tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}}
     gcodec = sys.executable, "-S", site / "bin/gcodec"
     needs.program("qemu-aarch64")
-    output_of(*gcodec, "compile", ROOT / "examples/demo.json", "--device", "pi4", "--edge", "host", **options)
-    assert "Verified" in output_of(*gcodec, "verify", "build/demo", **options)
+    output_of(*gcodec, "compile", ROOT / "examples/mr/arch.json", "--device", "pi4", "--edge", "host", **options)
+    assert "Verified" in output_of(*gcodec, "verify", "build/mr", **options)
     assert "pi5" in output_of(*gcodec, "targets", **options)
 
 
 def test_the_demo(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     printed = output_of(sys.executable, "examples/demo.py", cwd=tmp_path)
-    assert "Verified" in printed and "build/sphere.npy: " in printed and "p50" in printed
+    labels = re.findall(r"^build/shapes/(\w+)\.\w+: (\w+)$", printed, re.MULTILINE)
+    assert "Verified" in printed and "p50" in printed and len(labels) == 4 and all(a == b for a, b in labels)
