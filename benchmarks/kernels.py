@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import clouds, compiled
-from gcodec.compiler.cpu.direct import DirectKernel
-from gcodec.compiler.cpu.kernels.base import Frame, Kernel, Work
-from gcodec.compiler.cpu.kernels.script import Register, let, loop, multiply_add
+from gcodec.compiler.native.direct import DirectKernel
+from gcodec.compiler.native.kernels.base import Frame, Kernel, Work
+from gcodec.compiler.native.kernels.script import Register, let, loop, multiply_add
 from gcodec.compiler.source import read_source
 from gcodec.runtime.bench.measure import random_samples
 from gcodec.runtime.manifest import Side

@@ -59,11 +59,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def raise_status(side: Side, status: int, text: str) -> NoReturn:
-    if status == Status.WRONG_CPU:
+    if status in (Status.WRONG_CPU, Status.NO_GPU):
         raise WrongMachine(f"{side.folder}: {text}")
     if status in (Status.WEIGHTS_UNREADABLE, Status.WEIGHTS_DAMAGED):
         raise BundleError(f"{side.folder}: {text}")
-    raise (GcodecError if status == Status.NO_MEMORY else InputError)(text)
+    raise (GcodecError if status in (Status.NO_MEMORY, Status.GPU_FAILED) else InputError)(text)
 
 
 class NativeEngine:
@@ -107,7 +107,7 @@ class NativeEngine:
         self._release()
 
     def _fail(self, status: int) -> NoReturn:
-        raise_status(self._side, status, self._library.gcodec_status_text(status).decode())
+        raise_status(self._side, status, self._library.gcodec_status_text(status).decode(errors="replace").strip())
 
 
 def _load_copy(side: Side) -> tuple[ctypes.CDLL, int]:

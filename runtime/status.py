@@ -18,3 +18,5 @@ class Status(IntEnum):
     SMALL_BUFFER = 11
     OVERFLOW = 12
     HALF_OVERFLOW = 13
+    NO_GPU = 14
+    GPU_FAILED = 15

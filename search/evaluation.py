@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +61,14 @@ def evaluate(
                 raise GcodecError(f'{path} names no "weights"; train it first')
             info, words = source.architecture.info(), source.words
             width, outputs = source.graph.output.type.width, TorchRunner(source, device)  # type: ignore[assignment]
-        title, parts = _chosen(open_dataset(data, info), split)
+        dataset = open_dataset(data, info)
+        title, parts = _chosen(dataset, split)
         labels, preparer = info.labels or [str(index) for index in range(width)], Preparer(info, words)
-        examples, given = tee(
-            example
-            for part in parts
-            for example in prepared(relabelled(part, labels), preparer, up or (info.up and part.up))
-        )
+        try:
+            runs = [prepared(relabelled(part, labels), preparer, up or (info.up and part.up)) for part in parts]
+        except GcodecError as error:
+            raise GcodecError(f"{dataset.name}: in {title.partition(',')[0]}, {error}") from None
+        examples, given = tee(chain(*runs))
         samples = (x if isinstance(x, InputError) else Sample(x, edges) for _, x, edges, _ in given)
         return _scored(title, zip(examples, outputs(samples), strict=True), width)
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from gcodec.compiler import limits
-from gcodec.compiler.cpu.direct import direct_kernel
-from gcodec.compiler.cpu.kernels.knn import Knn
-from gcodec.compiler.cpu.kernels.winners import CreditWinners, Winners
+from gcodec.compiler.native.direct import direct_kernel
+from gcodec.compiler.native.kernels.knn import Knn
+from gcodec.compiler.native.kernels.winners import CreditWinners, Winners
 from gcodec.compiler.ops import Kind, Type
 from gcodec.search.neighbours import nearest
 from gcodec.targets.target import find_target

@@ -14,6 +14,7 @@ from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.source import Source
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name
+from gcodec.runtime.inputs.cloud import POSITION
 from gcodec.runtime.inputs.words import pack_words
 from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
 from gcodec.search.data.layouts import open_dataset
@@ -42,6 +43,8 @@ def train(
     `data` and `test` are paths or PyG data sets. `output` is a folder or a JSON file. `settings` are those of `Recipe`.
     `advance` is told how much of the whole run is done. Repeating a call resumes it.
     """
+    if up not in (None, *POSITION):
+        raise GcodecError(f"the up axis must be x, y or z, not {up!r}")
     written = _read(Path(architecture))
     path = Path(output or Path("trained", file_name(written.name or "")))
     path = path if path.suffix == ".json" else path / "arch.json"
@@ -82,7 +85,12 @@ def train(
         "epoch": progress.best_epoch,
         "validation": progress.best_score and progress.best_score._asdict(),
     }
-    install(path.parent, files, ledger=ledger)
+
+    def write() -> None:
+        text = json.dumps(record, indent=1) + "\n"
+        install(path.parent, files | {f"{path.stem}.training.json": text.encode()}, ledger=ledger)
+
+    write()  # before the test split is opened, so that no fault in it costs the run
     say(f"Wrote {path}, with the weights of epoch {progress.best_epoch}")
     accuracy = None
     if test is not None:
@@ -90,11 +98,7 @@ def train(
     elif training.test:
         accuracy = evaluate(path, data, split="test", up=up, device=device)
     record["test"] = accuracy and asdict(accuracy)
-    install(
-        path.parent,
-        files | {f"{path.stem}.training.json": json.dumps(record, indent=1).encode() + b"\n"},
-        ledger=ledger,
-    )
+    write()
     return path, accuracy
 
 

@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -65,7 +67,7 @@ def _read_source(source: str, wanted: Sequence[str], most_words: int) -> dict[st
                 found[word] = (
                     np.frombuffer(vector, "<f4") if isinstance(vector, bytes) else np.array(vector, np.float32)
                 )
-    except (ValueError, KeyError, EOFError, gzip.BadGzipFile) as error:
+    except (ValueError, KeyError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         raise GcodecError(f"{source} is not a whole GloVe or word2vec file: {error}") from None
     return found
 

@@ -30,6 +30,8 @@ class EmulatedEngine:
     def __init__(self, side: Side, threads: int = 2, observer: Observer | None = None, cpu: str | None = None) -> None:
         isa = ISAS[side.target["isa"]]
         self._side, self._observer = side, observer
+        if side.target["gpu"]:
+            raise WrongMachine(f"its GPU code can run only there: use `python3 {side.name}/gcodec.pyz verify`")
         qemu = shutil.which(isa.abi.qemu)
         if not qemu or not (Path(isa.abi.sysroot, "lib/libc.so.6").exists() or Path(isa.abi.loader).exists()):
             raise WrongMachine(

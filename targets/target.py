@@ -10,7 +10,8 @@ from pydantic import Field
 from gcodec.runtime.cost import Power
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.machine import process_machine
-from gcodec.targets.isa import ISAS, Isa
+from gcodec.targets.gpu import GPUS, Gpu
+from gcodec.targets.isa import ARMHF, ISAS, Isa
 from gcodec.targets.schema import Strict, quoted, suggestion, validate
 
 _BUILTIN = Path(__file__).parent / "builtin"
@@ -32,6 +33,7 @@ class _TargetFile(Strict):
     isa: str
     cpu: str | None = None
     cache_kib: int = Field(default=256, ge=16, le=1 << 20)
+    gpu: str | None = None
     power: _PowerTable | None = None
 
 
@@ -43,6 +45,7 @@ class Target:
     cpu: str
     cache_kib: int
     power: Power | None
+    gpu: Gpu | None
 
 
 def builtin_names() -> list[str]:
@@ -87,9 +90,15 @@ def _read(path: Path) -> Target:
             raise GcodecError(
                 f"cpu: {quoted(file.cpu)} is not a known {isa.name} core; {suggestion(file.cpu, isa.cpus)}"
             )
+        if file.gpu not in (None, *GPUS):
+            raise GcodecError(f"gpu: unknown value {quoted(file.gpu)}; {suggestion(file.gpu, GPUS)}")
+        if file.gpu and isa.abi is ARMHF:
+            raise GcodecError("gpu: NVIDIA's drivers need a 64-bit system; choose such an isa")
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise GcodecError(f"{path}: not valid TOML in UTF-8: {error}") from None
     except GcodecError as error:
         raise GcodecError(f"{path}: {error}") from None
     power = Power(**file.power.model_dump()) if file.power else None
-    return Target(path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib, power)
+    return Target(
+        path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib, power, GPUS.get(file.gpu or "")
+    )

@@ -10,11 +10,11 @@ from typing import Any
 from gcodec.compiler.bundle import reference
 from gcodec.compiler.bundle.install import check_free, install
 from gcodec.compiler.bundle.zipapp import runtime_archive
-from gcodec.compiler.cpu.build import build_libraries
-from gcodec.compiler.cpu.lower import lower_side
-from gcodec.compiler.cpu.program import Program
 from gcodec.compiler.describe import describe_model
 from gcodec.compiler.glue import GLUE
+from gcodec.compiler.native.build import build_libraries
+from gcodec.compiler.native.program import Program
+from gcodec.compiler.native.sides import lower_side
 from gcodec.compiler.onnx.export import export_partition
 from gcodec.compiler.plans import make_plans
 from gcodec.compiler.source import Source
@@ -80,6 +80,7 @@ def _side_files(program: Program, built: Mapping[str, bytes], originals: Mapping
             "isa": target.isa.name,
             "machine": target.isa.abi.machine,
             "cpu": target.cpu,
+            "gpu": target.gpu and target.gpu.name,
             "power": target.power and target.power._asdict(),
         },
         "files": reference.digests(files),

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include "cpu.h"
+#include "gpu.h"
 #include "pool.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
@@ -15,6 +16,7 @@ struct gcodec_context {
   char *mapping, *weights, *arena;
   size_t mapping_bytes;
   pool *workers;
+  gpu *gpu;
   gcodec_observer observer;
   void *user;
 };
@@ -43,6 +45,8 @@ const char *gcodec_status_text(gcodec_status status) {
     case GCODEC_SMALL_BUFFER: return "a buffer is too small; take its size from the plan";
     case GCODEC_OVERFLOW: return "a value overflowed inside the model; scale the input as it was in training";
     case GCODEC_HALF_OVERFLOW: return "a value overflowed the fp16 codec; scale the input, or use another codec";
+    case GCODEC_NO_GPU:
+    case GCODEC_GPU_FAILED: return the_program.gpu ? the_program.gpu->last_error() : "the GPU failed";
   }
   return "unknown status";
 }
@@ -88,6 +92,10 @@ static gcodec_status fill_context(gcodec_context *self, const char *weights_path
   char *scratch = self->weights + the_program.weight_bytes;
   self->arena = scratch + threads * the_program.scratch_bytes;
   gcodec_status status = read_weights(weights_path, self->weights);
+  if (!status && the_program.gpu) {
+    status = the_program.gpu->open(self->weights, &self->gpu);
+    madvise(self->weights, the_program.weight_bytes / HUGE_PAGE * HUGE_PAGE, MADV_DONTNEED); /* only the GPU reads them */
+  }
   if (status) return status;
   self->workers = pool_create(threads, scratch, the_program.scratch_bytes);
   return self->workers ? GCODEC_OK : GCODEC_NO_MEMORY;
@@ -108,6 +116,7 @@ gcodec_status gcodec_create(const char *weights_path, uint32_t threads, gcodec_c
 void gcodec_destroy(gcodec_context *self) {
   if (!self) return;
   pool_destroy(self->workers);
+  if (self->gpu) the_program.gpu->close(self->gpu);
   if (self->mapping) munmap(self->mapping, self->mapping_bytes);
   free(self);
 }
@@ -141,7 +150,11 @@ static const gcodec_plan *find_plan(const gcodec_context *self, uint32_t plan, u
   return partition < found->partitions && the_program.plans[plan][partition].runs_here ? found : NULL;
 }
 
-static void report(const gcodec_context *self, const step *finished, const frame *at) {
+uint32_t task_count(const step *work, uint32_t nodes) {
+  return (work->task_rows ? (nodes + work->task_rows - 1) / work->task_rows : 1) * work->task_columns;
+}
+
+gcodec_event event_of(const step *finished, const frame *at) {
   gcodec_event event = {.step = finished->name, .rows = at->nodes};
   const step_trace *trace = finished->trace;
   if (trace) {
@@ -149,9 +162,18 @@ static void report(const gcodec_context *self, const step *finished, const frame
     event.width = trace->width;
     event.stride = trace->stride;
     event.degree = sources_of(trace->degree, at->nodes);
-    trace->locate(at, &event);
   }
-  self->observer(self->user, &event);
+  return event;
+}
+
+static gcodec_status run_on_cpu(const gcodec_context *self, const step *work, const frame *at) {
+  gcodec_status status = pool_run(self->workers, work, at);
+  if (self->observer) {
+    gcodec_event event = event_of(work, at);
+    if (work->trace) work->trace->locate(at, &event);
+    self->observer(self->user, &event);
+  }
+  return status;
 }
 
 static gcodec_status run(gcodec_context *self, uint32_t plan_index, uint32_t partition, frame *at, gcodec_buffer *output) {
@@ -160,6 +182,7 @@ static gcodec_status run(gcodec_context *self, uint32_t plan_index, uint32_t par
   size_t header = partition + 1 < plan->partitions ? HEADER_BYTES : 0;
   size_t size = header + field_offset(&code->sent, code->sent.count, at);
   if (size > output->capacity) return GCODEC_SMALL_BUFFER;
+  at->gpu = self->gpu;
   at->arena = self->arena;
   at->weights = self->weights;
   at->sent = (char *)output->data + header;
@@ -172,10 +195,9 @@ static gcodec_status run(gcodec_context *self, uint32_t plan_index, uint32_t par
     if (end) memset(at->sent + end - 4, 0, 4);
   }
   gcodec_status status = GCODEC_OK;
-  for (const step *next = code->steps; !status && next < code->steps + code->step_count; next++) {
-    status = pool_run(self->workers, next, at);
-    if (self->observer) report(self, next, at);
-  }
+  for (const step *next = code->steps, *end = next + code->step_count; !status && next < end;)
+    status = next->gpu ? the_program.gpu->run(at, &next, end, self->observer, self->user) : run_on_cpu(self, next++, at);
+  if (status && self->gpu) the_program.gpu->forget(self->gpu);
   /* The other side may be about to run on these same cores. */
   if (plan->partitions > 1) pool_rest(self->workers);
   if (at->carry) {

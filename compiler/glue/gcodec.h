@@ -36,7 +36,9 @@ typedef enum gcodec_status {
   GCODEC_BAD_CARRY = 10,
   GCODEC_SMALL_BUFFER = 11,
   GCODEC_OVERFLOW = 12,
-  GCODEC_HALF_OVERFLOW = 13
+  GCODEC_HALF_OVERFLOW = 13,
+  GCODEC_NO_GPU = 14,
+  GCODEC_GPU_FAILED = 15
 } gcodec_status;
 
 typedef struct gcodec_model {
@@ -95,7 +97,8 @@ GCODEC_API const gcodec_bundle *gcodec_describe(void);
 GCODEC_API gcodec_status gcodec_create(const char *weights_path, uint32_t threads, gcodec_context **context);
 
 /* Runs partition 0 of plans[plan]. `carry` holds what the device keeps for the request's later partitions, so
- * each request in flight needs its own. It may be NULL for a plan of one partition. Allocates nothing. */
+ * each request in flight needs its own. It may be NULL for a plan of one partition. Allocates nothing, apart
+ * from the graph that a GPU's driver records when it first meets a power of two of nodes. */
 GCODEC_API gcodec_status gcodec_start(gcodec_context *context, uint32_t plan, const gcodec_sample *sample,
                                       gcodec_buffer *carry, gcodec_buffer *output);
 
@@ -107,7 +110,8 @@ GCODEC_API gcodec_status gcodec_resume(gcodec_context *context, uint32_t plan, u
 /* Stops the context's threads and frees it. Takes NULL. */
 GCODEC_API void gcodec_destroy(gcodec_context *context);
 
-/* The cause and the fix, as a constant string. Safe on any thread. */
+/* The cause and the fix, as a constant string. Safe on any thread. For a GPU's two statuses it has the driver's own
+ * words, and holds on the thread that got the status until that thread's next call. */
 GCODEC_API const char *gcodec_status_text(gcodec_status status);
 
 /* A finished step. After a kNN, `features` are what it read, and the observer may put other nodes in `table`.

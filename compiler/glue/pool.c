@@ -145,8 +145,7 @@ static gcodec_status run_alone(const step *work, const frame *at, uint32_t tasks
 }
 
 gcodec_status pool_run(pool *self, const step *work, const frame *at) {
-  uint32_t blocks = work->task_rows ? (at->nodes + work->task_rows - 1) / work->task_rows : 1;
-  uint32_t tasks = blocks * work->task_columns;
+  uint32_t tasks = task_count(work, at->nodes);
   float cycles = work->cycles + work->cycles_per_node * at->nodes + work->cycles_per_edge * at->edges;
   if (self->threads == 1 || tasks == 1 || cycles < WORTH_SHARING_CYCLES)
     return run_alone(work, at, tasks, self->workers[0].scratch);

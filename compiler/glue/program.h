@@ -11,7 +11,10 @@ typedef struct { uint32_t k, excluded, repeats; } degree;
 typedef struct { uint32_t fixed, per_node, per_edge, per_source; degree degree; } field;
 typedef struct { uint32_t count; const field *fields; } layout;
 
+typedef struct gpu gpu;
+
 typedef struct {
+  gpu *gpu;
   char *arena, *carry, *sent;
   const char *weights, *received;
   const layout *received_layout, *sent_layout;
@@ -27,6 +30,18 @@ typedef struct {
   void (*locate)(const frame *, gcodec_event *);
 } step_trace;
 
+typedef struct { uint32_t is_weight; size_t offset; } gpu_operand;
+
+/* A launch or, if `host` is set, a copy of `extent` between there and its one operand. */
+typedef struct {
+  uint32_t operand_count;
+  const gpu_operand *operands;
+  uint32_t kernel, most_blocks, series;
+  void *(*host)(const frame *);
+  uint32_t is_upload;
+  field extent;
+} gpu_work;
+
 /* A step is ceil(nodes / task_rows) * task_columns independent tasks, or task_columns if task_rows is 0. */
 typedef struct {
   const char *name;
@@ -34,6 +49,7 @@ typedef struct {
   uint32_t task_rows, task_columns;
   float cycles, cycles_per_node, cycles_per_edge;
   const step_trace *trace;
+  const gpu_work *gpu; /* in place of `run` */
 } step;
 
 typedef struct { uint32_t runs_here, step_count; const step *steps; layout received, sent; } partition_code;
@@ -48,8 +64,13 @@ typedef struct {
   size_t weight_bytes, arena_bytes, scratch_bytes;
   uint64_t weight_checksum;
   const cpu_level *levels; /* the target's own, then ever older ones; the last needs nothing */
+  const struct gpu_program *gpu; /* or NULL */
 } program;
 
 extern const program the_program;
 
 size_t field_offset(const layout *fields, uint32_t index, const frame *at);
+uint32_t task_count(const step *work, uint32_t nodes);
+
+/* What an observer is told of a step, apart from where the values are. */
+gcodec_event event_of(const step *finished, const frame *at);

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Callable, Hashable
 
 from gcodec.runtime.edge.catalog import Served
-from gcodec.runtime.errors import InputError
+from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.link import frames
 from gcodec.runtime.link.frames import Frame, Header, Kind, Reason
 from gcodec.runtime.link.packing import Encoding, Packer, unpack
@@ -42,6 +42,8 @@ class Task:
             self._result = *packed, request.payload.size
         except InputError as error:
             self.fault = Reason.BAD_INPUT, str(error)
+        except GcodecError as error:
+            self.fault = Reason.FAILED, str(error)
         except Exception as error:  # one request must not stop the others; its text might quote the payload
             self.fault = Reason.FAILED, f"it failed on this request with {type(error).__name__}"
         else:

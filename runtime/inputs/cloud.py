@@ -38,6 +38,7 @@ class Cloud(NamedTuple):
 def field_name(text: str) -> str:
     """One name for the spellings that formats and programs use."""
     name = re.sub(r"\s+", "_", UNIT.sub("", text).strip(" \t\"'#/").lower())
+    name = re.sub(r"^([xyz])_?(m|cm|mm|ft)$", r"\1", name)
     return _NAMES.get(name, name)
 
 

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 # ModelNet has files whose counts follow the keyword with no space.
 _OFF_HEADER = re.compile(r"\s*(?:ST)?(C?)(N?)OFF\s*(\d+)\s+(\d+)[^\n]*")
+_PLY_HEADER_BYTES = 1 << 20
+_PLY_SIZES = {"char": 1, "short": 2, "int": 4, "float": 4, "double": 8}
+_PLY_SIZES.update({f"{kind}{8 * size}": size for kind in ("int", "float") for size in (1, 2, 4, 8)})
 _STL_HEADER_BYTES, _STL_FACE_BYTES = 84, 50
 
 
@@ -52,13 +55,17 @@ def _fans(polygons: Sequence[Any]) -> NDArray[Any] | None:
 
 def read_ply(path: Path) -> Cloud:
     ply = library("trimesh.exchange.ply", "trimesh")
-    with path.open("rb") as file:
+    content = path.read_bytes()
+    content, ends_line = _only_geometry(content), content.endswith(b"\n")  # as some writers end even a binary file
+    for attempt in (content[: len(content) - spare] for spare in range(1 + ends_line)):
         try:
-            mesh = ply.load_ply(file, fix_texture=False, skip_materials=True)
+            mesh = ply.load_ply(io.BytesIO(attempt), fix_texture=False, skip_materials=True)
+            break
         except ValueError as error:
-            if "unexpected length" in str(error):
-                raise InputError("it is cut short, or it is binary and its faces are not all of one size") from None
-            raise
+            if "unexpected length" not in str(error):
+                raise
+    else:
+        raise InputError("it is cut short, or it is binary and its faces are not all of one size")
     elements = mesh["metadata"]["_ply_raw"]
     if "vertices" not in mesh:
         raise InputError("it has no points")
@@ -79,15 +86,39 @@ def read_ply(path: Path) -> Cloud:
     return Cloud(named(columns), None if faces is None else _fans(faces))
 
 
+def _only_geometry(content: bytes) -> bytes:
+    """Without empty elements, or those after the vertices and faces, such as PCL's camera. trimesh fails on them."""
+    end = re.search(rb"^end_header[ \t]*\r?\n", content[:_PLY_HEADER_BYTES], re.M)
+    if not end:
+        raise InputError("it is cut short, or is not PLY: its header does not end")
+    start, *elements = re.split(rb"^(?=element\s)", content[: end.start()], flags=re.M)
+    elements, spare = [element for element in elements if int(element.split()[2])], 0
+    while elements and elements[-1].split()[1] not in (b"vertex", b"face"):
+        kinds = re.findall(rb"^property\s+u?(\w+)", elements[-1], re.M)
+        if b"format ascii" not in start:
+            if b"list" in kinds:
+                break
+            spare += int(elements[-1].split()[2]) * sum(_PLY_SIZES[kind.decode()] for kind in kinds)
+        elements.pop()
+    return b"".join([start, *elements, memoryview(content)[end.start() : len(content) - spare]])
+
+
 def read_obj(path: Path) -> Cloud:
     obj, text = library("trimesh.exchange.obj", "trimesh"), path.read_text("utf-8-sig", "replace")
     # Only the geometry: a texture would need an image library, and materials would reorder the faces.
-    text = "\n".join(
-        " ".join(line.split()) for line in re.findall(r"^\s*[vf]\s[^#\n]*", text.replace("\\\n", " "), re.M)
-    )
-    if re.search(r"^[vf]( \S+){0,2}$", text, re.M):
-        raise InputError("it is cut short or damaged: a vertex or face has fewer than three numbers")
-    return _joined(obj.load_obj(io.StringIO(re.sub(r"/\S*", "", text)), skip_materials=True, maintain_order=True))
+    lines, vertices = [], 0
+    for line in re.findall(r"^[ \t]*[vf][ \t][^#\n]*", text.replace("\\\n", " "), re.M):
+        kind, *cells = re.sub(r"/\S*", "", line).split()
+        if len(cells) < 3:
+            raise InputError("it is cut short or damaged: a vertex or face has fewer than three numbers")
+        vertices += kind == "v"
+        if kind == "f":  # a negative index counts back from here, where trimesh would count from the file's end
+            corners = [index + (vertices + 1) * (index < 0) for index in map(int, cells)]
+            if min(corners) < 1:
+                raise InputError("a face names a vertex before its first")
+            cells = list(map(str, corners))
+        lines.append(" ".join([kind, *cells]))
+    return _joined(obj.load_obj(io.StringIO("\n".join(lines)), skip_materials=True, maintain_order=True))
 
 
 def read_stl(path: Path) -> Cloud:

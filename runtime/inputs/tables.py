@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import re
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Iterable, Iterator, Sequence
 import numpy as np
 
 from gcodec.runtime.errors import InputError
-from gcodec.runtime.inputs.cloud import UNIT, Cloud, field_name, named
+from gcodec.runtime.inputs.cloud import POSITION, UNIT, Cloud, field_name, named
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_DELIMITERS = (";", "|", ",", None)  # the last is any run of spaces and tabs
+_DELIMITERS = (";", "|", "\t", ",", None)  # the last is any run of spaces and tabs
 _MOST_LEADING_LINES = 1000
 _BLOCK_ROWS = 1 << 15
 _FILLER = ' \t\r\n\xa0,;|"'
@@ -27,16 +26,18 @@ _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 def read_table(path: Path) -> Cloud:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip(_FILLER))
-        titles, first, delimiter = _find_data(lines)
-        data = chain([first], (entry for entry in lines if not entry[1].lstrip().startswith(_COMMENTS)))
+        leading = list(islice(lines, _MOST_LEADING_LINES))
+        start, delimiter = _find_data([line for _, line in leading])
+        data = (entry for entry in chain(leading[start:], lines) if not entry[1].lstrip().startswith(_COMMENTS))
         columns = _read_columns(data, delimiter)
-    header = _header(titles, delimiter, len(columns))
-    filled = [(name, x) for name, x in zip(header or [""] * len(columns), columns) if not _is_empty(x)]
-    if {"x", "y"} <= {field_name(name) for name in header}:
-        names = [name.strip() for name, _ in filled if name.strip()]
+    header = [name.strip() for name in _header([line for _, line in leading[:start]], delimiter, len(columns))]
+    # Under a header, a column with no name is an index or a spreadsheet's margin.
+    filled = [(name, x) for name, x in zip(header or ["0"] * len(columns), columns) if name and not _is_empty(x)]
+    names = [name for name, _ in filled]
+    if not all(map(str.isdigit, names)) and (len(names) > 3 or set(POSITION) & set(map(field_name, names))):
         if len(set(names)) < len(names):
             raise InputError("its header names a column twice")
-        return Cloud(named({name.strip(): column for name, column in filled if name.strip()}))
+        return Cloud(named(dict(filled)))
     for _, column in filled:
         if isinstance(column, InputError):
             raise column
@@ -46,20 +47,17 @@ def read_table(path: Path) -> Cloud:
     return Cloud(matrix)
 
 
-def _find_data(lines: Iterator[tuple[int, str]]) -> tuple[list[str], tuple[int, str], str | None]:
-    """The lines before the first that is mostly numbers, that one, and what separates its cells."""
-    titles: list[str] = []
-    for number, line in islice(lines, _MOST_LEADING_LINES):
+def _find_data(lines: Sequence[str]) -> tuple[int, str | None]:
+    """The first line that is mostly numbers, and what separates its cells."""
+    for index, line in enumerate(lines):
         if "\0" in line:
             raise InputError("it is not UTF-8 text; save it as UTF-8, or give it the extension of its format")
         for delimiter in () if line.lstrip().startswith(_COMMENTS) else _DELIMITERS:
             cells = [cell.strip() for cell in next(_split([line], delimiter)) if cell.strip()]
-            numbers = sum(map(_is_number, cells))
-            # pandas heads unnamed columns with their positions.
-            is_pandas = not titles and delimiter == "," and cells == [str(index) for index in range(len(cells))]
-            if numbers > max(len(cells) / 2, 1) and not is_pandas:
-                return titles, (number, line), delimiter
-        titles.append(line)
+            if sum(map(_is_number, cells)) > max(len(cells) / 2, 1):
+                # pandas heads unnamed columns with their positions.
+                is_positions = cells == [str(place) for place in range(len(cells))]
+                return index + (is_positions and "." in "".join(lines[index + 1 : index + 2])), delimiter
     raise InputError("it has no rows of numbers")
 
 
@@ -81,15 +79,17 @@ def _is_number(cell: str) -> bool:
 
 
 def _header(titles: Sequence[str], delimiter: str | None, width: int) -> list[str]:
-    """The last line above the data that names x and y."""
-    for title in reversed(titles):
-        text = UNIT.sub("", title).lstrip("#/% ").rstrip("\r\n")
-        for cells in (next(_split([text], each)) for each in (delimiter, "\t", ",", None)):
-            if {"x", "y"} <= {field_name(cell) for cell in cells} and len(cells) == width:
+    """The last line above the data that names x and y or, failing that, the last if it has a cell for each column."""
+    texts = [UNIT.sub("", title).lstrip("#/% ").rstrip("\r\n") for title in reversed(titles)]
+    for cells in (next(_split([text], each)) for text in texts for each in (delimiter, "\t", ",", None)):
+        names = [field_name(cell) for cell in cells]
+        if {"x", "y"} <= set(names):
+            if len(cells) == width:
                 return cells
-    if titles and re.search(r"\b[yz]\b.*\bx\b|\bz\b.*\by\b|\w\W.*\bx\b.*\by\b", titles[-1].lower()) and width > 3:
-        raise InputError(f"its header does not have one name for each of its {width} columns")
-    return []
+            if tuple(names[:3]) != POSITION and width > 3:
+                raise InputError(f"its header does not have one name for each of its {width} columns")
+    cells = next(_split(texts[:1], delimiter), [])
+    return cells if len(cells) == width and not titles[-1].lstrip().startswith(_COMMENTS) else []
 
 
 def _read_columns(data: Iterator[tuple[int, str]], delimiter: str | None) -> list[Any]:

@@ -8,13 +8,9 @@ import numpy as np
 from gcodec.compiler.ops import Array
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.inputs.archives import feature_key, read_arrays
-from gcodec.search.data.dataset import UNLABELLED, Example, Split, class_indices, numbered
+from gcodec.search.data.dataset import Example, Split, class_indices, masked, numbered
 
 _LABEL_KEYS = ("y", "labels", "label")
-
-
-def has_masks(path: Path) -> bool:
-    return {"train_mask", "test_mask"} <= read_arrays(path).keys()
 
 
 def read_npz(paths: Sequence[Path], mask: str | None = None) -> Split:
@@ -27,7 +23,9 @@ def read_npz(paths: Sequence[Path], mask: str | None = None) -> Split:
         except GcodecError as error:
             raise GcodecError(f"{path}: {error}") from None
         if "classes" in arrays:
-            names = arrays["classes"].astype(str).ravel().tolist()
+            earlier, names = names, arrays["classes"].astype(str).ravel().tolist()
+            if earlier not in (None, names):
+                raise GcodecError(f"{path}: its classes are not those of the files before it")
     up = "z" if paths[0].name.lower().startswith("modelnet") else None
     if all(example.y.dtype.kind in "SU" and example.y.size == 1 for example in examples):
         classes, indices = class_indices([example.y.astype(str).item() for example in examples])
@@ -47,10 +45,7 @@ def _examples(name: str, arrays: Mapping[str, Array], mask: str | None) -> list[
         return _clouds(name, x, y)
     if x.ndim != 2:
         raise GcodecError(f"its features have shape {list(x.shape)}, not [nodes, features]")
-    if mask:
-        if arrays[mask].shape != (len(x),) or y.size != len(x):
-            raise GcodecError(f"{mask} and y must each have one value for each of its {len(x):,} nodes")
-        y = np.where(arrays[mask], y.ravel(), UNLABELLED)
+    y = masked(arrays, y, mask) if mask else y
     return split_graphs(name, x, edges, y, arrays["batch"]) if "batch" in arrays else [Example(name, x, edges, y)]
 
 
@@ -102,6 +97,8 @@ def read_tu(edge_file: Path) -> Split:
 
     def table(name: str, dtype: type = np.int64) -> Array | None:
         path = edge_file.with_name(edge_file.name.removesuffix("A.txt") + f"{name}.txt")
+        if path.exists() and not path.stat().st_size:
+            raise GcodecError(f"{path} is empty")
         try:
             return np.loadtxt(path, dtype, delimiter=",", ndmin=2, encoding="utf-8-sig") if path.exists() else None
         except ValueError as error:
@@ -119,6 +116,12 @@ def read_tu(edge_file: Path) -> Split:
         if any(len(part) != len(batch) for part in parts):
             raise GcodecError("its files do not agree on the number of nodes")
         x = np.concatenate(parts or [np.ones((len(batch), 1))], axis=1, dtype=np.float32)
-        return numbered(split_graphs(name, x, edges.T - 1, y, batch.ravel()))
+        graphs = split_graphs(name, x, edges.T - 1, y, batch.ravel())
+        # The files have no counts. Edges come graph by graph, so a cut leaves the last graphs with none.
+        has_edges, edge_kinds = [np.size(graph.edge_index) > 0 for graph in graphs], table("edge_labels")
+        is_cut = not any(has_edges[-2:]) and sorted(has_edges, reverse=True) == has_edges
+        if is_cut or (edge_kinds is not None and len(edge_kinds) != len(edges)):
+            raise GcodecError(f"{edge_file.name} or the edges' labels are cut short")
+        return numbered(graphs)
     except GcodecError as error:
         raise GcodecError(f"{name}: {error}") from None

@@ -1,7 +1,7 @@
 """Labelled samples, wherever they came from."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,17 @@ class Dataset:
         return Dataset(self.name, lambda: rest, (lambda: held) if held.examples else None)
 
 
+def mask_names(arrays: Container[str]) -> tuple[str, str | None] | None:
+    """Of the masks that divide a graph's nodes into those for training and for testing."""
+    return ("train_mask", "test_mask" if "test_mask" in arrays else None) if "train_mask" in arrays else None
+
+
+def masked(arrays: Mapping[str, Array], y: Array, mask: str) -> Array:
+    if mask not in arrays or arrays[mask].size != y.size:
+        raise GcodecError(f"{mask} must have one value for each of the {y.size:,} labels; of several splits, keep one")
+    return np.where(arrays[mask].ravel(), y.ravel(), UNLABELLED)
+
+
 def is_integer(text: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,18}", text))
 
@@ -87,7 +98,7 @@ def relabelled(split: Split, labels: Sequence[str]) -> list[Example]:
     classes = split.classes
     if set(classes) <= set(labels):
         places = [labels.index(name) for name in classes]
-    elif all(map(is_integer, labels)) and not all(map(is_integer, classes)) and len(classes) == len(labels):
+    elif all(map(is_integer, labels)) != all(map(is_integer, classes)) and len(classes) == len(labels):
         places = list(range(len(classes)))
     elif not any(map(is_integer, labels)) and all(
         is_integer(name) and 0 <= int(name) < len(labels) for name in classes

@@ -1,6 +1,7 @@
 """Any PyG `Dataset`, or other sequence of `Data`."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ from gcodec.compiler.ops import Array
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.inputs.cloud import POSITION, Cloud
 from gcodec.runtime.manifest import ModelInfo
-from gcodec.search.data.dataset import UNLABELLED, Dataset, Example, Split, numbered
+from gcodec.search.data.dataset import Dataset, Example, Split, mask_names, masked, numbered
 
 
 def open_geometric(data: Any, model: ModelInfo) -> Dataset:
+    data = [data] if hasattr(data, "is_node_attr") else data  # one graph
     if not len(data):
         raise GcodecError("the data set is empty")
-    if all(key in data[0] for key in ("train_mask", "test_mask")):
-        return Dataset(
-            "the data set", lambda: _read(data, model, "train_mask"), lambda: _read(data, model, "test_mask")
-        )
-    return Dataset("the data set", lambda: _read(data, model, None), None)
+    train, test = mask_names(data[0]) or (None, None)
+    return Dataset(
+        "the data set", partial(_read, data, model, train), partial(_read, data, model, test) if test else None
+    )
 
 
 def _read(data: Iterable[Any], model: ModelInfo, mask: str | None) -> Split:
@@ -27,16 +28,24 @@ def _read(data: Iterable[Any], model: ModelInfo, mask: str | None) -> Split:
 
 
 def _example(name: str, item: Any, model: ModelInfo, mask: str | None) -> Example:
-    """Points are `pos` and then `x`, as far as the model reads them."""
-    keys = [key for key in ("pos", "x", "edge_index", "face", "y", mask) if key and key in item]
-    arrays: dict[str, Array] = {
-        key: np.asarray(item[key].detach().cpu() if hasattr(item[key], "cpu") else item[key]) for key in keys
-    }
-    features = [arrays[key] for key in (("pos", "x") if model.kind == "points" else ("x", "pos")) if key in arrays]
+    """Points are `pos`, or else `pos` joined with `x` or `normal`, whichever has the model's width."""
+    keys = [key for key in ("pos", "x", "normal", "edge_index", "face", "y", mask) if key and key in item]
+    arrays = {key: _as_array(item[key]) for key in keys}
+    order = ("pos", "x", "normal") if model.kind == "points" else ("x", "pos")
+    features = [arrays[key] for key in order if key in arrays]
     if not features or "y" not in arrays:
         raise GcodecError(f"{name} needs features, as x or pos, and a label y")
-    x: Any = features[0] if features[0].shape[1:] == (model.features,) else np.column_stack(features)
-    if model.kind == "points" and {"face", "pos"} <= arrays.keys():
-        x = Cloud(dict(zip(POSITION, arrays["pos"].T, strict=True)), arrays["face"].T)
-    y = np.where(arrays[mask], arrays["y"].ravel(), UNLABELLED) if mask else arrays["y"]
+    choices = [
+        features[0],
+        *(np.column_stack([features[0], other]) for other in features[1:]),
+        np.column_stack(features),
+    ]
+    x: Any = next((choice for choice in choices if choice.shape[1:] == (model.features,)), choices[-1])
+    y = masked(arrays, arrays["y"], mask) if mask else arrays["y"]
+    if model.kind == "points" and "face" in arrays and y.size == 1 and x.shape[1:] == (3,):
+        x = Cloud(dict(zip(POSITION, x.T, strict=True)), arrays["face"].T)
     return Example(name, x, arrays.get("edge_index") if model.kind == "graph" else None, y)
+
+
+def _as_array(value: Any) -> Array:
+    return np.asarray(value.detach().cpu().to_dense() if hasattr(value, "to_dense") else value)

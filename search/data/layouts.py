@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.inputs.archives import read_arrays
 from gcodec.runtime.inputs.files import files_in
 from gcodec.runtime.manifest import ModelInfo
-from gcodec.search.data.arrays import has_masks, read_hdf5, read_npz, read_tu
-from gcodec.search.data.dataset import Dataset, Example, Split, class_indices
+from gcodec.search.data.arrays import read_hdf5, read_npz, read_tu
+from gcodec.search.data.dataset import Dataset, Example, Split, class_indices, mask_names
 from gcodec.search.data.geometric import open_geometric
 from gcodec.search.data.sentences import POLARITY_FILES, read_polarity, read_tables
 
 _SPLITS = ("train", "test")
-_OTHER_SPLITS = ("val", "valid", "validation", "dev")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?:ing)?(?![a-z])", re.IGNORECASE)
 _READERS: dict[str, Callable[[Sequence[Path]], Split]] = {
     ".npz": read_npz,
@@ -51,20 +51,28 @@ def _role(path: Path) -> str | None:
 
 def _open_files(origin: Path, paths: list[Path]) -> Dataset:
     read = _READERS[paths[0].suffix.lower()]
-    train, test = ([path for path in paths if _role(path) == role] for role in _SPLITS)
-    if train or (test and all(map(_role, paths))):
-        return Dataset(str(origin), partial(read, train) if train else None, partial(read, test) if test else None)
-    if test:
-        raise GcodecError(
-            f'{origin} has {test[0].name}, but no file with "train" in its name; rename the training data'
-        )
     try:
-        is_masked = read is read_npz and has_masks(paths[0])
+        masks = mask_names(read_arrays(paths[0])) if read is read_npz else None
     except GcodecError as error:
         raise GcodecError(f"{paths[0]}: {error}") from None
-    if is_masked:
-        return Dataset(str(origin), partial(read_npz, paths, "train_mask"), partial(read_npz, paths, "test_mask"))
-    return Dataset(str(origin), partial(read, paths), None)
+    if masks:
+        return Dataset(str(origin), *(partial(read_npz, paths, mask) if mask else None for mask in masks))
+    roles = {path: _role(path) for path in paths}
+    train, test = ([path for path in paths if roles[path] == role] for role in _SPLITS)
+    if not train and not test:
+        return Dataset(str(origin), partial(read, paths), None)
+    for path in (path for path in paths if not roles[path]):
+        raise GcodecError(
+            f"{origin}: {(train + test)[0].name} is named as a split, and {path.name} is not; "
+            'put "train" or "test" in each name or in none, or give the training file itself'
+        )
+    return Dataset(str(origin), partial(read, train) if train else None, partial(read, test) if test else None)
+
+
+def _split_folders(folder: Path) -> list[Path | None]:
+    """Its folders for training and for testing, however they are spelt."""
+    found = {_role(path): path for path in folder.iterdir() if path.is_dir() and _SPLIT_WORD.fullmatch(path.name)}
+    return [found.get(role) for role in _SPLITS]
 
 
 def _open_folder(folder: Path, model: ModelInfo) -> Dataset:
@@ -74,20 +82,18 @@ def _open_folder(folder: Path, model: ModelInfo) -> Dataset:
         return Dataset(name, partial(read_polarity, folder), None)
     for edge_file in (*folder.glob("*_A.txt"), *folder.glob("raw/*_A.txt")):
         return Dataset(name, partial(read_tu, edge_file), None)
-    if any((folder / split).is_dir() for split in _SPLITS):
-        return Dataset(
-            name, *(partial(_read_whole, folder / x, model) if (folder / x).is_dir() else None for x in _SPLITS)
-        )
+    if any(halves := _split_folders(folder)):
+        return Dataset(name, *(partial(_read_whole, half, model) if half else None for half in halves))
     for suffix in _READERS:
         files = [path for path in entries if path.suffix.lower() == suffix and path.is_file()]
         if files and (not folders or any(map(_role, files))):
             return _open_files(folder, files)
     if not folders:
         raise GcodecError(f"{folder} is not a data set: it has no folder for each class, and no labelled files")
-    divided = [split for split in _SPLITS if any((path / split).is_dir() for path in folders)]
-    if divided:
-        return Dataset(name, *(partial(_read_classes, folders, model, x) if x in divided else None for x in _SPLITS))
-    return Dataset(name, partial(_read_classes, folders, model, ""), None)
+    splits = list(zip(*map(_split_folders, folders), strict=True))
+    if any(map(any, splits)):
+        return Dataset(name, *(partial(_read_classes, folders, x, model) if any(x) else None for x in splits))
+    return Dataset(name, partial(_read_classes, folders, folders, model), None)
 
 
 def _read_whole(folder: Path, model: ModelInfo) -> Split:
@@ -97,11 +103,16 @@ def _read_whole(folder: Path, model: ModelInfo) -> Split:
     return read()
 
 
-def _read_classes(folders: Sequence[Path], model: ModelInfo, split: str) -> Split:
+def _read_classes(folders: Sequence[Path], places: Sequence[Path | None], model: ModelInfo) -> Split:
+    """`places` has, for each class, the folder that holds this split's files."""
     (classes, indices), examples = class_indices([folder.name for folder in folders]), []
-    for folder, y in zip(folders, indices, strict=True):
+    for place, y in zip(places, indices, strict=True):
         # With no word vectors yet, a graph model may still be meant for text.
-        paths = files_in(folder / split, model._replace(window=1)) if (folder / split).is_dir() else ()
+        paths = files_in(place, model._replace(window=1)) if place else ()
         examples += [Example(str(path), path, None, np.asarray(y)) for path in paths]
-    is_modelnet = split and all(example.x.suffix == ".off" for example in examples)
-    return Split(classes, examples, "z" if is_modelnet and "modelnet" in str(folders[0].resolve()).lower() else None)
+    suffixes = {example.x.suffix.lower() for example in examples}
+    if model.kind == "graph" and ".npz" in suffixes:  # so any text is a note
+        examples = [example for example in examples if example.x.suffix.lower() == ".npz"]
+    return Split(
+        classes, examples, "z" if suffixes == {".off"} and "modelnet" in str(folders[0].resolve()).lower() else None
+    )

@@ -55,6 +55,10 @@ def _labelled(content: str) -> list[tuple[int, str, str]]:
     rows = _rows(content)
     header = next((index for index, (_, row) in enumerate(rows[:_MOST_TITLES]) if _named_columns(row)), None)
     if header is not None:
+        label, _ = _named_columns(rows[header][1]) or (0, 0)
+        # "y" heads a column of labels, unless it is one of them.
+        header = None if sum(row[label : label + 1] == [rows[header][1][label]] for _, row in rows) > 1 else header
+    if header is not None:
         label, text = _named_columns(rows[header][1]) or (0, 0)
         width, rows = len(rows[header][1]), rows[header + 1 :]
     else:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from gcodec.compiler.cpu.kernels import base, knn
+from gcodec.compiler.native.kernels import base, knn
 from gcodec.compiler.verify import verify_bundle
 from gcodec.runtime.agreement import table_fault
 from gcodec.runtime.vectors import report

@@ -68,6 +68,19 @@ def test_polygons_comments_and_a_fused_header(tmp_path):
     assert np.mean(read(tmp_path / "a.obj")[:, 2] == 0) == pytest.approx(0.5, abs=0.002)
 
 
+def test_an_obj_face_may_count_back_from_where_it_stands(tmp_path):
+    (tmp_path / "a.obj").write_text("".join(f"v 0 0 {z}\nv 1 0 {z}\nv 0 1 {z}\nf -3 -2 -1\n" for z in (1, 2)))
+    assert read(tmp_path / "a.obj")[:, 2].mean() == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(("encoding", "tail"), [("ascii", b"0 1\n"), ("binary_little_endian", bytes(8) + b"\n")])
+def test_a_ply_may_have_other_elements(tmp_path, encoding, tail):
+    write_ply(path := tmp_path / "a.ply", dict(zip("xyz", CLEAN.T, strict=True)), encoding)
+    others = b"element face 0\nelement edge 1\nproperty int vertex1\nproperty uint32 vertex2\nend_header"
+    path.write_bytes(path.read_bytes().replace(b"end_header", others) + tail)
+    np.testing.assert_array_equal(read(path), CLEAN)
+
+
 def test_a_file_cut_short_is_an_error_and_a_garbled_one_never_another_exception(tmp_path):
     paths = write_clouds(tmp_path / "clouds", CLEAN.repeat(20, axis=0))
     (tmp_path / "meshes").mkdir()
@@ -109,6 +122,10 @@ def test_a_mislabelled_file_is_an_error(tmp_path):
             rows=[(i, z, "n/b", x, y) for i, (x, y, z) in enumerate(CLEAN)],
         ),
         table(",", "012"),
+        table("\t", "012"),
+        table(",", ["", *"012"], rows=np.c_[range(0, 15, 3), CLEAN]),
+        table("\t", ["time", "kind", "z_mm", "y_mm", "x_mm"], rows=[(7, "low veg", *row[::-1]) for row in CLEAN])
+        + "7\ta\t\t1\t1",
         table() + "1,,3\nnan,nan,nan\n0,0,0\n0,0,0\n",
     ],
 )
@@ -125,6 +142,7 @@ def test_text_as_people_save_it(tmp_path, text):
         (table(";") + "1;2;1,234.5", "not a plain number"),
         (table(rows=np.c_[range(5), CLEAN]), "row numbers"),
         (table(",", ["x", "y", "depth"]), "field z"),
+        (table(",", ["id", "lon", "lat", "alt"], rows=np.c_[CLEAN[:, 0], CLEAN]), "field x"),
         ("x,y,z\n", "no rows"),
         (table().encode("utf-16"), "UTF-8"),
         ("0 0 0\n0 0 0\nnan 1 2\n", "none of its 3 points"),

@@ -75,7 +75,7 @@ def test_ambiguous_tables_are_refused_with_their_cause(tmp_path, content, messag
     "layout", ["{label}/{split}/{index}.off", "{split}/{label}/deep/{index}.ply", "{label}/{split}{index}.xyz"]
 )
 def test_class_folders(tmp_path, layout):
-    for index, (label, split) in enumerate([("sofa", "train"), ("bed", "train"), ("sofa", "test")]):
+    for index, (label, split) in enumerate([("sofa", "Training"), ("bed", "Training"), ("sofa", "TEST")]):
         path = tmp_path / layout.format(label=label, split=split, index=index)
         path.parent.mkdir(parents=True, exist_ok=True)
         for each in (path, path.with_name(".DS_Store"), tmp_path / "README.txt"):
@@ -104,6 +104,18 @@ def test_graphs_in_one_file_are_divided_by_batch(tmp_path):
     split = open_dataset(tmp_path / "g.npz", GRAPH).train()
     assert summary(split) == ["-1", "1", "-1"]
     assert [x.edge_index.tolist() for x in split.examples] == [[[0], [1]], [[1, 0], [2, 2]], [[], []]]
+
+
+def test_masks_outrank_names_and_no_file_is_left_out_in_silence(tmp_path):
+    np.savez(
+        tmp_path / "g_train.npz", x=uniform(3, 3), edge_index=np.int32([[0], [1]]), y=[0, 1, 1], train_mask=[1, 1, 0]
+    )
+    assert open_dataset(tmp_path, GRAPH).train().examples[0].y.tolist() == [0, 1, -1]
+    np.savez(tmp_path / "a.npz", x=uniform(3, 3), y=0)
+    with pytest.raises(GcodecError, match=r"and a\.npz is not"):
+        open_dataset(tmp_path, GRAPH)
+    (tmp_path / "a.csv").write_text("n,dull film\ny,great film\nn,bad\ny,good\n")
+    assert summary(open_dataset(tmp_path / "a.csv", GRAPH).train()) == list("nyny")
 
 
 def test_labels_are_matched_by_name_or_by_number_and_never_by_luck():

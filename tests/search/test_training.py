@@ -96,6 +96,7 @@ def test_what_does_not_fit_is_named_before_any_training(tmp_path, shapes):
     refused("add a pool", points(9), combine(2))
     refused("in the way", output="model.json")
     refused("epochs", epochs=0)
+    refused("up axis", up="Y")
     refused("no such file", test="missing")
     (shapes / "pole/train/cut.off").write_text("OFF\n3 1 0\n0 0 0\n")
     refused(r"cut\.off: it is cut short")
