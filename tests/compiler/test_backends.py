@@ -54,7 +54,7 @@ MAPPINGS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["host", "onnx"])
+@pytest.mark.parametrize("backend", ["host", "cuda", "onnx"])
 @pytest.mark.parametrize("name", MAPPINGS)
 def test_unusual_mappings(compiled, name, backend):
     model = compiled(make_source(points(9), *MAPPINGS[name]), backend)
@@ -135,7 +135,7 @@ def test_overflow_is_an_error_and_leaves_indices_in_range(compiled, backend):
     model.check(uniform(90, 3))
 
 
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("backend", [*NATIVE, "cuda"])
 @pytest.mark.parametrize("width", [3, 24])
 def test_distances_that_overflow_leave_indices_in_range(compiled, width, backend):
     replay = compiled(make_source(points(90, width), knn(6, loop=False), aggregate("source", "max")), backend).replays[
@@ -178,14 +178,14 @@ def test_large_clouds_send_wide_enough_indices(compiled, nodes, backend):
         assert set(seen["sample0"][1][node]) == set(nearest) and (output[node] == x[nearest].max(axis=0)).all()
 
 
-@pytest.mark.parametrize("backend", ["host", "onnx"])
+@pytest.mark.parametrize("backend", ["host", "cuda", "onnx"])
 def test_pools_over_seventy_thousand_nodes(compiled, backend):
     x = np.full((70_000, 3), 0.1, np.float32)
     output = compiled(make_source(points(len(x)), pool(*REDUCTIONS)), backend).check(x)
     np.testing.assert_allclose(output, np.repeat([0.1, 0.1, 0.1, 7000], 3), rtol=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["host", "pi4", "onnx"])
+@pytest.mark.parametrize("backend", ["host", "pi4", "cuda", "onnx"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_negative_features_stars_and_isolated_nodes(compiled, reduction, backend):
     model = compiled(make_source(graph(100_002, 100_000, 2), COMMUNICATE, aggregate("source", reduction)), backend)

@@ -9,7 +9,7 @@ from gcodec.runtime.sample import Sample
 from support.bundles import build
 
 NATIVE = ["host", "i7", "x86-64", "pi4", "pi-32bit"]
-BACKENDS = [*NATIVE, "onnx"]
+BACKENDS = [*NATIVE, "cuda", "onnx"]
 
 
 class Compiled:

@@ -15,7 +15,7 @@ from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.weights import random_weights
 from gcodec.runtime.manifest import MANIFEST, checksum
 from gcodec.targets.target import find_target, host_isa
-from support import needs
+from support import gpu, needs
 from support.models import COMMUNICATE, aggregate, combine, connect, graph, knn, make_source, points, pool
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +47,8 @@ def uniform(*shape, seed=0):
 def runnable(name):
     """The target, once it is known that this machine can run its code."""
     target = find_target(name)
+    if target.gpu:
+        gpu.driver()
     if target.isa.abi is not host_isa().abi:
         needs.program(target.isa.abi.qemu)
     return target

@@ -22,7 +22,7 @@ def test_a_library_loads_on_an_old_board(tmp_path, name):
         versions = [tuple(map(int, version.name[6:].split("."))) for _, names in needed for version in names]
         assert versions and max(versions) <= (2, 17)
         libraries = {tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
-        assert all(library.startswith(("libc.", "libm.", "libpthread.", "ld-linux")) for library in libraries)
+        assert all(library.startswith(("libc.", "libm.", "libpthread.", "libdl.", "ld-linux")) for library in libraries)
         assert {segment["p_align"] for segment in elf.iter_segments("PT_LOAD")} == {65536}
         symbols = [symbol for symbol in elf.get_section_by_name(".dynsym").iter_symbols() if symbol.name]
         assert all(symbol.name.startswith("gcodec_") for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF")

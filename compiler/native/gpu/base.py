@@ -104,7 +104,8 @@ class GpuKernel(Kernel):
     def generate(self, symbol: str) -> Function:
         launch = {"calling_conv": CallingConv.DEVICE_KERNEL_LAUNCH, "tirx.kernel_launch_params": list(_AXES)}
         with IRBuilder() as builder, T.prim_func(s_tir=True):
-            T.func_attr({"global_symbol": symbol, "tirx.noalias": True, **launch})
+            # With `noalias`, LLVM would not expect other threads to change an operand at a barrier.
+            T.func_attr({"global_symbol": symbol, "tirx.noalias": not self.reads_its_writes, **launch})
             with T.launch_thread(_AXES[0], MOST_BLOCKS) as block, T.launch_thread(_AXES[1], THREADS) as thread:
                 frame = GpuFrame(block, thread)
                 self.emit_block(frame)

@@ -43,7 +43,8 @@ def ptx_module(functions: Mapping[GpuKernel, Function], gpu: Gpu) -> str:
         assert not re.search(r"\bcvta\.|\.local\b|\bcall\b", body), name
         body = re.sub(_UNQUALIFIED.format("ld"), "ld.global" + ".nc" * (not kernels[name].reads_its_writes), body)
         body = re.sub(_UNQUALIFIED.format("st"), "st.global", body)
-        return f".visible .entry {name}{parameters}\n.maxntid {THREADS}, 1, 1\n{body}"
+        # Without `minnctapersm`, ptxas would spill to fit more blocks on a multiprocessor.
+        return f".visible .entry {name}{parameters}\n.maxntid {THREADS}, 1, 1\n.minnctapersm 1\n{body}"
 
     text = re.sub(r"[ \t]*//.*", "", _FUNCTION.sub(as_entry, text)).replace(".visible .shared", ".shared")
     version = tuple(map(int, re.findall(r"\.version (\d+)\.(\d+)", text)[0]))

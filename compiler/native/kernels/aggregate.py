@@ -181,5 +181,6 @@ class GatherReduce(EdgeKernel):
         if subtracts_late and (own := messages.own(node, columns)):
             values = [value - origin for value, origin in zip(values, own, strict=True)]
         if picks_one:
+            values = [unless_empty(degree, value) for value in values]  # or its infinity would look like an overflow
             values = messages.complete(values, messages.constant(node, columns))
         return [unless_empty(degree, self.finish(value, degree)) for value in values]

@@ -1,0 +1,217 @@
+"""What is particular to GPUs: their kernels' shapes, their PTX, and the driver. `test_backends` covers meaning."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gcodec.compiler.bundle.write import compile_bundle
+from gcodec.compiler.native.gpu.base import SHARED_BYTES, THREADS, GpuKernel
+from gcodec.compiler.native.gpu.ptx import ptx_module
+from gcodec.compiler.native.sides import lower_side
+from gcodec.compiler.plans import make_plans
+from gcodec.compiler.samples import trial_samples
+from gcodec.compiler.verify import verify_bundle
+from gcodec.runtime import BundleError, GcodecError, InputError, load
+from gcodec.targets.target import builtin_names, find_target
+from support import gpu
+from support.bundles import CLASSIFIER, GCODEC, build, execute, refusal, uniform
+from support.link import edge
+from support.models import (
+    aggregate,
+    combine,
+    connect,
+    graph,
+    knn,
+    make_source,
+    points,
+    pool,
+    random_source,
+    with_codecs,
+)
+
+GPU_TARGETS = [name for name in builtin_names() if find_target(name).gpu]
+X = uniform(150, 3)
+EVERY_KERNEL = make_source(
+    graph(3000, 9000, 70),
+    aggregate("source target distance", "sum", {"dim": 300, "act": "relu"}, {"dim": 65}, id="a"),
+    *(op for k in (20, 200, 1024) for op in (knn(k, loop=k != 20), aggregate("relative", "max", {"dim": 65}))),
+    {"op": "sample", "method": "random", "k": 3},
+    aggregate("relative distance", "mean", id="b"),
+    connect("concat", "a", "input"),
+    combine(66, act="leaky_relu"),
+    pool("max", "min", "mean"),
+    combine(66),
+    connect("add", "b"),
+    pool("sum"),
+)
+
+
+@pytest.fixture(scope="module")
+def gpu_bundle(tmp_path_factory):
+    return build(CLASSIFIER, tmp_path_factory.mktemp("gpu"), "cuda", "gtx1060")
+
+
+@pytest.fixture
+def driver():
+    """It must see no broken rule, and everything must be released."""
+    double = gpu.driver()
+    before = {name: getattr(double, name) for name in ("capability", "newest_ptx", "memory_mib", "live")}
+    yield double
+    assert (double.broken_rules, double.live) == (0, before["live"])
+    for name, value in {**before, "failing_call": 0}.items():
+        setattr(double, name, value)
+
+
+@pytest.mark.parametrize("seed", range(300, 316))
+def test_random_models_agree_with_the_reference(driver, compiled, seed):
+    source = with_codecs(random_source(seed), *[["exact"], ["int8", "fp16"]][seed % 2])
+    model = compiled(source, *[("cuda", "host"), ("host", "cuda"), ("cuda", "cuda"), ("cuda", "host")][seed % 4])
+    for sample in trial_samples(source.graph, 300, seed):
+        model.check(*sample)
+
+
+@pytest.mark.parametrize("k", [1, 21, 22, 170, 171, 1024])
+def test_each_shape_of_knn(driver, compiled, k):
+    model = compiled(make_source(points(1300, 5), knn(k, loop=False), aggregate("source", "sum")), "cuda")
+    for nodes in (k, k + 1, 513, 1300):
+        model.check(uniform(nodes, 5).round(1))
+
+
+@pytest.mark.parametrize("reduction", ["min", "mean"])
+def test_edge_layers_on_a_hub_and_on_more_nodes_than_there_are_blocks(driver, compiled, reduction):
+    layers = aggregate("source target", reduction, {"dim": 70, "act": "relu"}, {"dim": 130}, {"dim": 3})
+    edges = np.random.default_rng(0).integers(9000, size=(2, 3000))
+    edges[1, :700] = 4000
+    compiled(make_source(graph(9000, 3000, 2), layers), "cuda").check(uniform(9000, 2), edges)
+
+
+def test_replayed_graphs_give_what_single_launches_do(driver, gpu_bundle, bundle, monkeypatch):
+    clouds = [X[:nodes] for nodes in (150, 1, 129, 128, 65, 150, 2)]
+    with load(gpu_bundle) as model, load(bundle) as cpu, ThreadPoolExecutor(3) as threads:
+        outputs = list(model.stream(clouds))
+        launches, replays = driver.launches, driver.replays
+        np.testing.assert_equal(list(threads.map(model, clouds)), outputs)
+        assert driver.launches == launches and driver.replays == replays + 3 * len(clouds)
+        np.testing.assert_allclose(outputs, list(cpu.stream(clouds)), atol=1e-4)
+    older = gpu.Double("WITHOUT_GRAPHS")
+    monkeypatch.setenv(gpu.DRIVER, older.path)
+    with load(gpu_bundle) as model:
+        np.testing.assert_equal(list(model.stream(clouds)), outputs)
+    assert older.launches and (older.broken_rules, older.live) == (0, 0)
+
+
+def test_an_overflow_spoils_no_later_request(driver, tmp_path):
+    source = make_source(points(150), combine(8, act="relu"), knn(3), aggregate("source", "max"), pool("max"))
+    source.weights["combine0.weight"][:] = -9
+    with load(build(source, tmp_path, "cuda")) as model:
+        before = model(X)
+        with pytest.raises(InputError, match="overflow"):
+            model(np.full_like(X, 3e38))
+        np.testing.assert_array_equal(model(X), before)
+
+
+def test_any_call_may_fail(driver, gpu_bundle):
+    def run():
+        with load(gpu_bundle / "device") as model:
+            try:
+                return model(X)
+            except GcodecError:
+                np.testing.assert_array_equal(model(X), expected)
+                raise
+
+    start, expected = driver.calls, run()
+    for position in range(1, driver.calls - start):  # the last is in closing, which goes on regardless
+        driver.failing_call = driver.calls + position
+        with pytest.raises(GcodecError, match="unspecified failure") as caught:
+            run()
+        assert not isinstance(caught.value, InputError)
+    assert position > 25
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("capability", 0, "finds no GPU.*no CUDA-capable device"),
+        ("capability", 52, "Double, is sm_52, and the target cuda needs sm_60"),
+        ("newest_ptx", 42, r"CUDA 9\.0, cannot load.*update it.*Unsupported \.version"),
+        ("memory_mib", 0, "0 of 0 MiB free, and this model needs 1"),
+    ],
+)
+def test_a_gpu_that_cannot_run_it_is_named(driver, gpu_bundle, setting, value, message):
+    setattr(driver, setting, value)
+    with pytest.raises(GcodecError, match=message):
+        load(gpu_bundle)
+
+
+def test_no_driver_is_an_error_and_leaves_verify_unchecked(driver, gpu_bundle, monkeypatch):
+    assert {finding.verdict for finding in verify_bundle(gpu_bundle)} == {"passed"}
+    monkeypatch.setenv(gpu.DRIVER, gpu.Double("ANCIENT").path)
+    with pytest.raises(BundleError, match="too old, since it lacks cuModuleLoadDataEx"):
+        load(gpu_bundle)
+    monkeypatch.setenv(gpu.DRIVER, "/nowhere/libcuda.so.1")
+    assert "no NVIDIA driver" in refusal(GCODEC, "bench", gpu_bundle)
+    assert [finding.verdict for finding in verify_bundle(gpu_bundle)] == ["unchecked"] * 4 + ["passed"] * 2
+
+
+def test_a_gpu_edge_serves_a_cpu_device_and_a_forked_child_is_refused(driver, gpu_bundle, tmp_path):
+    build(CLASSIFIER, tmp_path, authority=gpu_bundle)
+    with (
+        edge(gpu_bundle) as (address, _),
+        load(tmp_path, edge=address, fallback=False) as remote,
+        load(gpu_bundle) as local,
+    ):
+        np.testing.assert_allclose(remote(X), local(X), atol=1e-4)
+        if not (child := os.fork()):
+            try:
+                local(X)
+            except GcodecError as error:
+                local.close()
+                os._exit("fork" not in str(error))
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def assemble(ptx, architecture, folder):
+    """Each entry point's registers and shared bytes."""
+    (folder / "kernels.ptx").write_text(ptx)
+    checks = "--verbose", "--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"
+    result = execute(gpu.toolkit_file("nvcc", "bin/ptxas"), *checks, f"-arch={architecture}", "kernels.ptx", cwd=folder)
+    assert not result.returncode, [line for line in result.stderr.splitlines() if "info" not in line and " 0 b" not in line]
+    found = re.findall(
+        r"entry function '(\w+)'.*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?", result.stderr, re.S
+    )
+    return {name: (int(registers), int(shared or 0)) for name, registers, shared in found}
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    programs = [
+        lower_side(make_plans(x), "device", find_target("cuda")) for x in (EVERY_KERNEL, *map(random_source, range(5)))
+    ]
+    found = dict.fromkeys(kernel for program in programs for kernel in program.kernels if isinstance(kernel, GpuKernel))
+
+    def kinds(base):
+        return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}
+
+    assert set(map(type, found)) == {kind for kind in kinds(GpuKernel) if not kind.__abstractmethods__}
+    return {kernel: kernel.generate(f"kernel{index}") for index, kernel in enumerate(found)}
+
+
+@pytest.mark.parametrize(
+    ("name", "card"), [*((name, None) for name in GPU_TARGETS), ("cuda", "sm_90"), ("cuda", "sm_120")]
+)
+def test_every_kernel_assembles_within_the_target_s_limits(kernels, tmp_path, name, card):
+    target = find_target(name).gpu
+    used = assemble(ptx_module(kernels, target), card or target.name, tmp_path)
+    assert used.keys() == {function.symbol for function in kernels.values()}
+    assert all(THREADS * count <= target.block_registers and shared <= SHARED_BYTES for count, shared in used.values())
+
+
+def test_a_jetson_s_library_holds_ptx_that_jetpack_4_loads(tmp_path):
+    compile_bundle(CLASSIFIER, find_target("jetson-tx2"), find_target("jetson-nano"), tmp_path)
+    for side, architecture in (("device", "sm_62"), ("edge", "sm_53")):
+        ptx = re.search(rb"\.version (\d\.\d)[^\0]*", (tmp_path / side / "libgcodec.so").read_bytes())
+        assert float(ptx[1]) <= 6.5 and assemble(ptx[0].decode(), architecture, tmp_path)

@@ -1,0 +1,67 @@
+"""Runs GPU bundles on the CPU: the real glue calls a double of the driver, which runs the same kernels on PoCL."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+import tvm
+
+from gcodec.compiler.native import build
+from gcodec.compiler.native.gpu.ptx import ptx_module
+from gcodec.compiler.native.scripts import generate_code
+from support import needs
+
+DRIVER = "GCODEC_CUDA_DRIVER"
+_folder = cache(tempfile.TemporaryDirectory)
+
+
+def toolkit_file(package, name):
+    return Path(distribution(f"nvidia-cuda-{package}-cu12").locate_file(f"nvidia/cuda_{package}/{name}"))
+
+
+class Double:
+    """Its attributes are the C file's variables."""
+
+    def __init__(self, *defined):
+        needs.need(Path("/etc/OpenCL/vendors/pocl.icd").exists(), "pocl-opencl-icd is not installed")
+        needs.need(Path("/usr/include/CL/cl.h").exists(), "ocl-icd-opencl-dev is not installed")
+        path = Path(_folder().name, f"driver{''.join(defined)}.so")
+        options = (
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Werror",
+            f"-I{toolkit_file('runtime', 'include')}",
+            *(f"-D{x}" for x in defined),
+        )
+        subprocess.run(
+            [needs.program("gcc"), *options, Path(__file__).with_name("driver.c"), "-lOpenCL", "-o", path], check=True
+        )
+        vars(self).update(path=str(path), library=ctypes.CDLL(str(path)))
+
+    def __getattr__(self, name):
+        return ctypes.c_int.in_dll(self.library, name).value
+
+    def __setattr__(self, name, value):
+        ctypes.c_int.in_dll(self.library, name).value = value
+
+
+@cache
+def driver():
+    """From now on, GPU bundles that this process compiles carry their OpenCL twins, and it loads the double."""
+
+    def with_twin(functions, gpu):
+        source = generate_code(list(functions.values()), tvm.target.Target("opencl")).inspect_source()
+        source = source.replace("float4(", "(float4)(")  # TVM writes CUDA's spelling
+        # CUDA's barrier orders global memory too.
+        return (
+            f"{ptx_module(functions, gpu)}/*OPENCL{source.replace('CLK_LOCAL', 'CLK_GLOBAL_MEM_FENCE | CLK_LOCAL')}*/"
+        )
+
+    double = Double()
+    build.ptx_module, os.environ[DRIVER] = with_twin, double.path
+    return double
