@@ -13,6 +13,13 @@ from gcodec.runtime.wire import Field
 from gcodec.targets.target import Target
 
 Description = Mapping[str, Any]
+# By whether the target has an ARM CPU, and whether it has a GPU.
+_CHECKS = {
+    (False, False): "on hardware",
+    (True, False): "emulated",
+    (False, True): "assembled, and emulated",
+    (True, True): "assembled only",
+}
 
 
 def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
@@ -67,11 +74,16 @@ def model(model: Description) -> None:
 
 def targets(targets: Mapping[str, Target]) -> None:
     rows = [
-        (name, target.isa.name, f"This machine, as {target.name}" if name == "host" else target.description)
+        (
+            name,
+            " + ".join(code.name for code in (target.isa, target.gpu) if code),
+            _CHECKS[target.isa.is_arm, bool(target.gpu)],
+            f"This machine, as {target.name}" if name == "host" else target.description,
+        )
         for name, target in targets.items()
     ]
-    _table(("target", "instructions", "machine"), rows)
-    line("\nx86 code is tested on hardware. ARM code is tested under qemu, and has not been run or timed on a board.")
+    _table(("target", "instructions", "tested", "machine"), rows)
+    line("\nNo ARM or GPU code has been run or timed on its hardware; `gcodec.pyz verify` checks a bundle there.")
     line("For another machine, give the path of your own TOML file; docs/targets.md lists its keys.")
 
 

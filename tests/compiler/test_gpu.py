@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +19,7 @@ from gcodec.compiler.verify import verify_bundle
 from gcodec.runtime import BundleError, GcodecError, InputError, load
 from gcodec.targets.target import builtin_names, find_target
 from support import gpu
-from support.bundles import CLASSIFIER, GCODEC, build, execute, refusal, uniform
+from support.bundles import CLASSIFIER, GCODEC, ROOT, build, execute, output_of, refusal, uniform
 from support.link import edge
 from support.models import (
     aggregate,
@@ -35,7 +37,7 @@ from support.models import (
 GPU_TARGETS = [name for name in builtin_names() if find_target(name).gpu]
 X = uniform(150, 3)
 EVERY_KERNEL = make_source(
-    graph(3000, 9000, 70),
+    graph(1100, 3000, 70),
     aggregate("source target distance", "sum", {"dim": 300, "act": "relu"}, {"dim": 65}, id="a"),
     *(op for k in (20, 200, 1024) for op in (knn(k, loop=k != 20), aggregate("relative", "max", {"dim": 65}))),
     {"op": "sample", "method": "random", "k": 3},
@@ -70,6 +72,15 @@ def test_random_models_agree_with_the_reference(driver, compiled, seed):
     source = with_codecs(random_source(seed), *[["exact"], ["int8", "fp16"]][seed % 2])
     model = compiled(source, *[("cuda", "host"), ("host", "cuda"), ("cuda", "cuda"), ("cuda", "host")][seed % 4])
     for sample in trial_samples(source.graph, 300, seed):
+        model.check(*sample)
+
+
+@pytest.mark.parametrize(("target", "seed"), [("cuda", None), ("gtx1060", 304), ("gtx1060", 306), ("cuda", 7)])
+def test_the_ptx_itself_agrees_with_the_reference(driver, compiled, monkeypatch, target, seed):
+    monkeypatch.setattr("gcodec.compiler.native.build.ptx_module", gpu.with_translation)
+    source = random_source(seed) if seed else EVERY_KERNEL
+    model = compiled(source, target)
+    for sample in trial_samples(source.graph, 530, 0):
         model.check(*sample)
 
 
@@ -179,7 +190,9 @@ def assemble(ptx, architecture, folder):
     (folder / "kernels.ptx").write_text(ptx)
     checks = "--verbose", "--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"
     result = execute(gpu.toolkit_file("nvcc", "bin/ptxas"), *checks, f"-arch={architecture}", "kernels.ptx", cwd=folder)
-    assert not result.returncode, [line for line in result.stderr.splitlines() if "info" not in line and " 0 b" not in line]
+    assert not result.returncode, [
+        line for line in result.stderr.splitlines() if "info" not in line and " 0 b" not in line
+    ]
     found = re.findall(
         r"entry function '(\w+)'.*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?", result.stderr, re.S
     )
@@ -215,3 +228,10 @@ def test_a_jetson_s_library_holds_ptx_that_jetpack_4_loads(tmp_path):
     for side, architecture in (("device", "sm_62"), ("edge", "sm_53")):
         ptx = re.search(rb"\.version (\d\.\d)[^\0]*", (tmp_path / side / "libgcodec.so").read_bytes())
         assert float(ptx[1]) <= 6.5 and assemble(ptx[0].decode(), architecture, tmp_path)
+
+
+def test_the_benchmark_script_stands_alone(driver, gpu_bundle, tmp_path):
+    script = shutil.copy(ROOT / "benchmarks/gpu.py", tmp_path)
+    options = "--peers", "torch eager", "PyG", "--rounds", 1, "--torch-device", "cpu"
+    printed = output_of(sys.executable, script, gpu_bundle, *options, cwd=tmp_path)
+    assert "edge, parity: passed" in printed and "against the fastest peer" in printed

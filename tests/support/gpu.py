@@ -14,6 +14,7 @@ from gcodec.compiler.native import build
 from gcodec.compiler.native.gpu.ptx import ptx_module
 from gcodec.compiler.native.scripts import generate_code
 from support import needs
+from support.ptx_twin import translate
 
 DRIVER = "GCODEC_CUDA_DRIVER"
 _folder = cache(tempfile.TemporaryDirectory)
@@ -50,18 +51,22 @@ class Double:
         ctypes.c_int.in_dll(self.library, name).value = value
 
 
+def with_opencl(functions, gpu):
+    """The PTX, and in a comment TVM's OpenCL for the same kernels."""
+    source = generate_code(list(functions.values()), tvm.target.Target("opencl")).inspect_source()
+    source = source.replace("float4(", "(float4)(")  # TVM writes CUDA's spelling
+    return f"{ptx_module(functions, gpu)}/*OPENCL{source}*/"
+
+
+def with_translation(functions, gpu):
+    ptx = ptx_module(functions, gpu)
+    return f"{ptx}/*OPENCL{translate(ptx)}*/"
+
+
 @cache
 def driver():
-    """From now on, GPU bundles that this process compiles carry their OpenCL twins, and it loads the double."""
-
-    def with_twin(functions, gpu):
-        source = generate_code(list(functions.values()), tvm.target.Target("opencl")).inspect_source()
-        source = source.replace("float4(", "(float4)(")  # TVM writes CUDA's spelling
-        # CUDA's barrier orders global memory too.
-        return (
-            f"{ptx_module(functions, gpu)}/*OPENCL{source.replace('CLK_LOCAL', 'CLK_GLOBAL_MEM_FENCE | CLK_LOCAL')}*/"
-        )
-
+    """From now on, GPU bundles that this process compiles carry an OpenCL twin, and it loads the double."""
+    os.environ["POCL_WORK_GROUP_METHOD"] = "cbs"  # PoCL 3's default miscompiles some loops that are written as jumps
     double = Double()
-    build.ptx_module, os.environ[DRIVER] = with_twin, double.path
+    build.ptx_module, os.environ[DRIVER] = with_opencl, double.path
     return double

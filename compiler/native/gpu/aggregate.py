@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gcodec.compiler.arch import Act
-from gcodec.compiler.native.gpu.base import QUAD, Cellwise, GpuFrame, GpuKernel, barrier, ceiling, joined, parts
+from gcodec.compiler.native.gpu.base import Cellwise, GpuFrame, GpuKernel, barrier, ceiling, joined, parts
 from gcodec.compiler.native.gpu.dense import TILE, Rows, Tile
 from gcodec.compiler.native.kernels import aggregate
 from gcodec.compiler.native.kernels.base import Total, Work, identity, unless_empty
@@ -105,8 +105,8 @@ class EdgeMlp(GpuKernel, aggregate.EdgeKernel):
 class _EdgeBlock:
     def __init__(self, kernel: EdgeMlp, frame: GpuFrame) -> None:
         self.kernel, self.frame, self.messages = kernel, frame, _Messages(kernel, frame)
-        self.weights = [(frame.operand(QUAD), frame.operand(QUAD)) for _ in kernel.layers]
-        self.scratch, self.output, self.tile = frame.operand(QUAD), frame.operand(QUAD), Tile(kernel, frame)
+        self.weights = [(frame.quads(), frame.quads()) for _ in kernel.layers]
+        self.scratch, self.output, self.tile = frame.quads(), frame.quads(), Tile(kernel, frame)
         self.quads = [kernel.stride(width) // 4 for width in kernel.widths]
         start, size = let(frame.task * (kernel.block_bytes // 16)), TILE * max(self.quads)
         self.activations = [start + size * (index % 2) for index in range(len(self.quads))]

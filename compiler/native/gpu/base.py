@@ -5,7 +5,7 @@ So a launch's arguments never change, and one recorded graph serves every sample
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,6 @@ from gcodec.runtime.status import Status
 THREADS = 256
 SHARED_BYTES = 48 << 10  # what every GPU gives a block without being asked
 MOST_BLOCKS = 2**31 - 1
-QUAD = "float32x4"
 
 
 def ceiling(value: Expr, divisor: int) -> Expr:
@@ -48,15 +47,36 @@ class _Shared(Memory):
         self._buffer = T.alloc_buffer((count,), dtype, scope="shared", layout=None)
 
 
+class _Quads(Memory):
+    """Indexed by fours of floats. TVM loads one in a single instruction only if it can see that it is aligned."""
+
+    def __init__(self, scopes: ExitStack) -> None:
+        super().__init__("float32")
+        scopes.enter_context(T.attr(self.pointer, "storage_alignment", 16))
+
+    def load(self, index: Expr, lanes: int = 4) -> Expr:
+        return super().load(let(index) * 4, lanes)
+
+    def store(self, index: Expr, value: Expr) -> None:
+        super().store(let(index) * 4, value)
+
+
 class GpuFrame(Frame):
     """The first parameter is two words: the node count, and a status that any thread may set."""
 
     def __init__(self, block: Expr, thread: Expr) -> None:
-        self._control = Memory("int32")
+        self._control, self.scopes = Memory("int32"), ExitStack()
         self.parameters, self.scratch_offsets, self.shared_bytes = [self._control.pointer], [], 0
         self.nodes, self.task, self.thread = let(self._control.load(0)), block, thread
         # A GPU has no flag for overflow, so kernels show this each value that a maximum or a ReLU might hide.
         self.check = FiniteCheck(widths=(1,))
+
+    def quads(self) -> Memory:
+        """An operand."""
+        memory = _Quads(self.scopes)
+        self.scratch_offsets.append(None)
+        self.parameters.append(memory.pointer)
+        return memory
 
     def shared(self, count: int, dtype: str = "float32") -> Memory:
         self.shared_bytes += count * np.dtype(dtype).itemsize
@@ -108,7 +128,8 @@ class GpuKernel(Kernel):
             T.func_attr({"global_symbol": symbol, "tirx.noalias": not self.reads_its_writes, **launch})
             with T.launch_thread(_AXES[0], MOST_BLOCKS) as block, T.launch_thread(_AXES[1], THREADS) as thread:
                 frame = GpuFrame(block, thread)
-                self.emit_block(frame)
+                with frame.scopes:
+                    self.emit_block(frame)
                 frame.check.finish(frame, Status.OVERFLOW)
         assert frame.shared_bytes <= SHARED_BYTES, self
         script = tirx.PrimFunc(frame.parameters, builder.get().body, None, builder.get().attrs)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from gcodec.compiler.arch import Act, Reduction
-from gcodec.compiler.native.gpu.base import QUAD, THREADS, GpuFrame, GpuKernel, barrier, ceiling, joined, parts
+from gcodec.compiler.native.gpu.base import THREADS, GpuFrame, GpuKernel, barrier, ceiling, joined, parts
 from gcodec.compiler.native.gpu.rowwise import POOLED_ROWS
 from gcodec.compiler.native.kernels.base import Work, identity, round_up
 from gcodec.compiler.native.kernels.script import (
@@ -119,8 +119,8 @@ class Dense(GpuKernel):
         return Work(per_node=sum(self.depths) * self.width)
 
     def emit_block(self, frame: GpuFrame) -> None:
-        *inputs, weights, bias = (frame.operand(QUAD) for _ in range(len(self.depths) + 2))
-        output, tile = frame.operand("float32" if self.statistics else QUAD), Tile(self, frame)
+        *inputs, weights, bias = (frame.quads() for _ in range(len(self.depths) + 2))
+        output, tile = frame.operand() if self.statistics else frame.quads(), Tile(self, frame)
         partials = [frame.shared(_SIDE * TILE) for _ in self.statistics]
         block, panel = let(quotient(frame.task, self.task_columns)), let(remainder(frame.task, self.task_columns))
         first, stride = let(block * TILE), self.stride(self.width)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from tvm import tirx
 
-from gcodec.compiler.native.gpu.base import QUAD, SHARED_BYTES, THREADS, GpuFrame, GpuKernel, barrier, ceiling, parts
+from gcodec.compiler.native.gpu.base import SHARED_BYTES, THREADS, GpuFrame, GpuKernel, barrier, ceiling, parts
 from gcodec.compiler.native.kernels.base import INFINITY_BITS, Work
 from gcodec.compiler.native.kernels.script import (
     Expr,
@@ -68,7 +68,7 @@ class Knn(GpuKernel):
 
 class _Search:
     def __init__(self, kernel: Knn, frame: GpuFrame) -> None:
-        self.kernel, self.frame, self.x, self.table = kernel, frame, frame.operand(QUAD), frame.operand("int32")
+        self.kernel, self.frame, self.x, self.table = kernel, frame, frame.quads(), frame.operand("int32")
         queries = self.queries = kernel.task_rows
         self.k, self.team, self.groups = kernel.table.width, THREADS // queries, kernel.groups(queries)
         self.distances, self.gathered = (

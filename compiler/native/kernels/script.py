@@ -196,7 +196,7 @@ class Memory:
 
     def store(self, index: Expr, value: Expr) -> None:
         value = splat(value, 1)
-        T.buffer_store(self._buffer, value, [index if dtype_of(value) == self.dtype else ramp(index, lanes_of(value))])
+        T.buffer_store(self._buffer, value, [ramp(index, lanes_of(value))])
 
 
 def tree(combine: Any, values: Sequence[Expr]) -> Expr:
