@@ -15,7 +15,8 @@ _LABEL_KEYS = ("y", "labels", "label")
 
 def read_npz(paths: Sequence[Path], mask: str | None = None) -> Split:
     """Each file has one graph or cloud, many graphs with `batch`, or many clouds. `mask` picks the labelled nodes."""
-    examples, names = [], None
+    examples: list[Example] = []
+    names: list[str] | None = None
     for path in paths:
         try:
             arrays = read_arrays(path)
@@ -118,7 +119,10 @@ def read_tu(edge_file: Path) -> Split:
         x = np.concatenate(parts or [np.ones((len(batch), 1))], axis=1, dtype=np.float32)
         graphs = split_graphs(name, x, edges.T - 1, y, batch.ravel())
         # The files have no counts. Edges come graph by graph, so a cut leaves the last graphs with none.
-        has_edges, edge_kinds = [np.size(graph.edge_index) > 0 for graph in graphs], table("edge_labels")
+        has_edges, edge_kinds = (
+            [graph.edge_index is not None and graph.edge_index.size > 0 for graph in graphs],
+            table("edge_labels"),
+        )
         is_cut = not any(has_edges[-2:]) and sorted(has_edges, reverse=True) == has_edges
         if is_cut or (edge_kinds is not None and len(edge_kinds) != len(edges)):
             raise GcodecError(f"{edge_file.name} or the edges' labels are cut short")
