@@ -34,3 +34,7 @@ class Unreachable(LinkError):
 
 class Refusal(LinkError):
     """The edge answered, and will not do the work: the credentials, plan or protocol do not fit."""
+
+
+class GpuError(GcodecError):
+    """The GPU or its driver failed. After some failures, only a new process can use it again."""

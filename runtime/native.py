@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gcodec.runtime.errors import BundleError, GcodecError, InputError
+from gcodec.runtime.errors import BundleError, GcodecError, GpuError, InputError
 from gcodec.runtime.machine import mismatch, process_machine
 from gcodec.runtime.manifest import LIBRARY, WEIGHTS, Side
 from gcodec.runtime.request import Buffer, Observer, Request
@@ -63,7 +63,9 @@ def raise_status(side: Side, status: int, text: str) -> NoReturn:
         raise WrongMachine(f"{side.folder}: {text}")
     if status in (Status.WEIGHTS_UNREADABLE, Status.WEIGHTS_DAMAGED):
         raise BundleError(f"{side.folder}: {text}")
-    raise (GcodecError if status in (Status.NO_MEMORY, Status.GPU_FAILED) else InputError)(text)
+    if status == Status.GPU_FAILED:
+        raise GpuError(text)
+    raise (GcodecError if status == Status.NO_MEMORY else InputError)(text)
 
 
 class NativeEngine:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 from contextlib import closing
+from itertools import product
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -76,7 +77,9 @@ def unpack_vectors(content: bytes) -> list[dict[str, NDArray[Any]]]:
     return list(cases.values())
 
 
-def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str = "on stored vectors") -> Finding:
+def check_side(
+    side: Side, open_engine: Callable[[Observer | None], Engine], basis: str = "on stored vectors"
+) -> Finding:
     if side.is_idle:
         raise BundleError(f"{side.folder}: the model has no cut, so the edge has no code; verify the device's folder")
     searches = {search.name: search for part in side.plans[0].partitions for search in part.searches}
@@ -99,7 +102,25 @@ def check_side(side: Side, open_engine: Callable[[Observer], Engine], basis: str
                 errors.extend([_run_case(side, engine, plan, case) for plan in side.plans])
             except InputError as error:
                 faults.append(str(error))
+    if (
+        side.target["gpu"]
+        and not faults
+        and _payloads(side, open_engine(None)) != _payloads(side, open_engine(lambda *_: None))
+    ):
+        faults.append("its recorded graphs give other results than its single launches")
     return Finding(side.title, float("inf") if faults else max(errors), "".join(faults[:1]), basis)
+
+
+def _payloads(side: Side, engine: Engine) -> list[bytes]:
+    """An observer makes a GPU launch its kernels one by one, so without this the way that requests run is unchecked."""
+    given: list[bytes] = []
+    with closing(engine):
+        for case, plan in product(unpack_vectors(side.read(VECTORS)), side.plans):
+            try:
+                _run_case(side, engine, plan, case, given.append)
+            except InputError as error:
+                given.append(str(error).encode())
+    return given
 
 
 def check_link(side: Side, edge: str) -> str:
@@ -117,7 +138,9 @@ def _codec_error(decoding: Decoding, decoded: NDArray[Any], case: Mapping[str, N
     return codec_error(decoded, case[f"v/{decoding.original}"], decoding.codec)
 
 
-def _run_case(side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDArray[Any]]) -> float:
+def _run_case(
+    side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDArray[Any]], keep: Callable[[bytes], object] = len
+) -> float:
     sample, request, errors = Sample(case["x"], case.get("edge_index")), Request(plan), [0.0]
     sizes = len(sample.x), 0 if sample.edge_index is None else sample.edge_index.shape[1]
     for index, part in enumerate(plan.partitions):
@@ -125,6 +148,7 @@ def _run_case(side: Side, engine: Engine, plan: PlanInfo, case: Mapping[str, NDA
         if side.runs(index):
             request.partition = index
             engine.resume(request) if index else engine.start(request, sample)
+            keep(bytes(request.payload.content))
         if is_last:
             errors += [relative_error(request.result(), case["output"])] if side.runs(index) else []
             break

@@ -9,7 +9,7 @@
 
 #include "gpu.h"
 
-enum { OUT_OF_MEMORY = 2 };
+enum { OUT_OF_MEMORY = 2, LAUNCH_TIMEOUT = 702 };
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
 enum { STREAM_NON_BLOCKING = 1, CAPTURE_THIS_THREAD = 1 };
 enum { CONTROL_BYTES = 256, SIZE_CLASSES = 32, MOST_OPERANDS = 160 };
@@ -65,7 +65,9 @@ static const char *explain(const gpu *self, int result) {
 
 static gcodec_status judge(const gpu *self, int result, const char *call, const char *what) {
   if (!result) return GCODEC_OK;
-  return fail(GCODEC_GPU_FAILED, "the GPU failed at %s: cu%s gave CUDA error %d, %s", what, call, result, explain(self, result));
+  const char *advice = result == LAUNCH_TIMEOUT ? ", and lower input.nodes, since the GPU's watchdog stopped a long kernel" : "";
+  return fail(GCODEC_GPU_FAILED, "the GPU failed at %s: cu%s gave CUDA error %d, %s; restart the process%s", what, call, result,
+              explain(self, result), advice);
 }
 
 #define TRY(status) do { gcodec_status failure = status; if (failure) return failure; } while (0)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import ssl
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Iterator, Sequence
 
 from gcodec.runtime.edge.log import Log
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     Stamp = list[tuple[str, int, int, int]]
 
 MOST_BUNDLES = 256
+_RETRY_SECONDS = 10.0
 
 
 class Served:
@@ -47,6 +50,7 @@ class Catalog:
         self._named = [path for path in paths if not path.is_dir() or _is_bundle(path)]
         self._listings: dict[Path, list[Path]] = {path: [] for path in paths if path not in self._named}
         self._stamps: dict[Path, Stamp] = {}
+        self._retries: dict[Path, float] = {}
         self._versions: dict[Path, list[Served]] = {}  # the one on disk, after the one that it replaced
         self.plans: dict[tuple[str, bytes], Served] = {}
         self.contexts: dict[str, ssl.SSLContext] = {}
@@ -78,6 +82,7 @@ class Catalog:
         for path in self._stamps.keys() - set(paths):
             del self._stamps[path]
             self._versions.pop(path, None)
+            self._retries.pop(path, None)
         # First, so that no plan is ever served without its list.
         for folder in (*self._listings, *paths, *(path / "edge" for path in paths)):
             with noting_problems():
@@ -98,9 +103,11 @@ class Catalog:
         folder = find_side(path, "edge").resolve()
         files = [(file, file.stat()) for file in sorted(folder.rglob("*")) if file.is_file() and file.name != REVOKED]
         stamp = [(str(file), stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files]
-        if stamp != self._stamps.get(path):
-            self._stamps[path] = stamp
+        if stamp != self._stamps.get(path) or monotonic() > self._retries.get(path, math.inf):
+            # The cause of a failure may lie outside the files, as with a GPU that is not up yet.
+            self._stamps[path], self._retries[path] = stamp, monotonic() + _RETRY_SECONDS
             served = Served(folder, self._backend, self._threads)
+            del self._retries[path]
             # A link that was moved to another folder has overwritten nothing.
             others = [x for x in self._versions.get(path, []) if x.key != served.key and x.folder == folder]
             self._versions[path] = [*others[-1:], served]

@@ -53,6 +53,8 @@ def serve(
     names = ", ".join(sorted({served.plan.model.name for served in catalog.plans.values()}))
     print(printable(f"serving {names or 'no bundle yet'} on {server.address}"), flush=True)
     server.run()
+    if server.has_failed:
+        raise GcodecError("the GPU failed, as logged above, and only a new process can use it; start the server again")
 
 
 class EdgeServer:
@@ -72,7 +74,7 @@ class EdgeServer:
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         self._selector.register(self._bell, selectors.EVENT_READ, self._collect)
         self._drain_until: float | None = None
-        self._is_quiet = False
+        self._is_quiet = self.has_failed = False
         self._requests, self._busy_seconds, self._summarised_at = 0, 0.0, monotonic()
 
     def drain(self) -> None:
@@ -203,6 +205,9 @@ class EdgeServer:
                 self._attend(task.owner, self._answer, task)
 
     def _answer(self, peer: Peer, task: Task) -> None:
+        if task.is_fatal:
+            self.has_failed = True
+            self.drain()
         peer.answer(task)
         self._requests += 1
         self._busy_seconds += task.seconds

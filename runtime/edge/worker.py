@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Callable, Hashable
 
 from gcodec.runtime.edge.catalog import Served
-from gcodec.runtime.errors import GcodecError, InputError
+from gcodec.runtime.errors import GcodecError, GpuError, InputError
 from gcodec.runtime.link import frames
 from gcodec.runtime.link.frames import Frame, Header, Kind, Reason
 from gcodec.runtime.link.packing import Encoding, Packer, unpack
@@ -22,6 +22,7 @@ class Task:
         self.owner, self.served, self.frame, self._packer = owner, served, frame, packer
         self.arrived, self.seconds = perf_counter(), 0.0
         self.fault: tuple[Reason, str] | None = None
+        self.is_fatal = False
         self._result = Encoding.PLAIN, b"", 0
 
     @property
@@ -43,6 +44,7 @@ class Task:
         except InputError as error:
             self.fault = Reason.BAD_INPUT, str(error)
         except GcodecError as error:
+            self.is_fatal = isinstance(error, GpuError)
             self.fault = Reason.FAILED, str(error)
         except Exception as error:  # one request must not stop the others; its text might quote the payload
             self.fault = Reason.FAILED, f"it failed on this request with {type(error).__name__}"

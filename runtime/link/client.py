@@ -208,6 +208,8 @@ class RemoteEdge:
             if header.reason not in (Reason.BAD_INPUT, Reason.FAILED):
                 raise Refusal(text)
             error = InputError(text) if header.reason == Reason.BAD_INPUT else self._named(Unreachable(text))
+            if header.reason == Reason.FAILED:
+                self._warn(str(error))
             self._settle(header.number, error)
         elif visit:  # or it is past its deadline
             if (header.plan, header.partition) != (self._plan_id, visit.partition + 1):
@@ -241,12 +243,16 @@ class RemoteEdge:
                     self._settle(number, self._copy_of_problem())
         while self._outbox:
             self._dispatch(self._outbox.popleft())
-        if self.is_down and perf_counter() > self._next_warning and (self._was_reached or not self._patient):
-            self._next_warning = perf_counter() + _WARNING_SECONDS
+        if self.is_down and (self._was_reached or not self._patient):
             advice = "" if self._was_reached else "; it has never been reached, so check that `gcodec serve` runs there"
             meanwhile = "requests wait for it" if self._patient else "requests run on the device meanwhile"
-            _log.warning("%s%s; %s", problem, advice, meanwhile)
+            self._warn(f"{problem}{advice}; {meanwhile}")
         self._tried.set()
+
+    def _warn(self, text: str) -> None:
+        if perf_counter() > self._next_warning:
+            self._next_warning = perf_counter() + _WARNING_SECONDS
+            _log.warning("%s", text)
 
     def _named(self, error: GcodecError) -> GcodecError:
         return type(error)(f"edge {self._transport.name}: {error}")

@@ -131,7 +131,7 @@ def unit_text(command: list[str], is_system: bool) -> str:
 
     return (
         "[Unit]\nDescription=gcodec edge server\nStartLimitIntervalSec=0\n\n"
-        f"[Service]\nExecStart={' '.join(map(escaped, command))}\nRestart=always\nRestartSec=2\nNoNewPrivileges=yes\n\n"
+        f"[Service]\nExecStart={' '.join(map(escaped, command))}\nRestart=always\nRestartSec=2\n\n"
         f"[Install]\nWantedBy={'multi-user' if is_system else 'default'}.target\n"
     )
 

@@ -20,7 +20,7 @@ from gcodec.runtime import BundleError, GcodecError, InputError, load
 from gcodec.targets.target import builtin_names, find_target
 from support import gpu
 from support.bundles import CLASSIFIER, GCODEC, ROOT, build, execute, output_of, refusal, uniform
-from support.link import edge
+from support.link import PATIENCE, edge, eventually
 from support.models import (
     aggregate,
     combine,
@@ -38,6 +38,7 @@ GPU_TARGETS = [name for name in builtin_names() if find_target(name).gpu]
 X = uniform(150, 3)
 EVERY_KERNEL = make_source(
     graph(1100, 3000, 70),
+    aggregate("target relative distance", "mean", *[{"dim": 16, "act": "leaky_relu"}] * 8),
     aggregate("source target distance", "sum", {"dim": 300, "act": "relu"}, {"dim": 65}, id="a"),
     *(op for k in (20, 200, 1024) for op in (knn(k, loop=k != 20), aggregate("relative", "max", {"dim": 65}))),
     {"op": "sample", "method": "random", "k": 3},
@@ -63,7 +64,7 @@ def driver():
     before = {name: getattr(double, name) for name in ("capability", "newest_ptx", "memory_mib", "live")}
     yield double
     assert (double.broken_rules, double.live) == (0, before["live"])
-    for name, value in {**before, "failing_call": 0}.items():
+    for name, value in {**before, "failing_call": 0, "drops_replays": 0}.items():
         setattr(double, name, value)
 
 
@@ -228,6 +229,25 @@ def test_a_jetson_s_library_holds_ptx_that_jetpack_4_loads(tmp_path):
     for side, architecture in (("device", "sm_62"), ("edge", "sm_53")):
         ptx = re.search(rb"\.version (\d\.\d)[^\0]*", (tmp_path / side / "libgcodec.so").read_bytes())
         assert float(ptx[1]) <= 6.5 and assemble(ptx[0].decode(), architecture, tmp_path)
+
+
+def test_a_server_whose_gpu_has_failed_says_so_and_exits(driver, gpu_bundle, tmp_path, caplog):
+    build(CLASSIFIER, tmp_path, authority=gpu_bundle)
+    with (
+        edge(gpu_bundle, env=os.environ | {"FAIL_FROM_CALL": "60"}) as (address, process),
+        load(tmp_path, edge=address) as model,
+    ):
+        eventually(lambda: model(X).ran_on == "device")
+        assert process.wait(PATIENCE) == 1 and "the GPU failed" in caplog.text
+
+
+def test_verify_checks_the_replayed_graphs_too(driver, gpu_bundle):
+    replays = driver.replays
+    assert [finding.verdict for finding in verify_bundle(gpu_bundle / "edge")] == [
+        "passed"
+    ] and driver.replays > replays
+    driver.drops_replays = 1
+    assert [finding.verdict for finding in verify_bundle(gpu_bundle / "edge")] == ["FAILED"]
 
 
 def test_the_benchmark_script_stands_alone(driver, gpu_bundle, tmp_path):

@@ -15,7 +15,7 @@ enum { MOST_OBJECTS = 4096, MOST_OPERANDS = 512, GUARD_BYTES = 4096, POISON = 0x
 
 /* The tests read and write these. */
 int capability = 90, newest_ptx = 90, memory_mib = 4096;
-int calls, failing_call, live, broken_rules, launches, replays;
+int calls, failing_call, drops_replays, live, broken_rules, launches, replays;
 
 typedef struct { cl_kernel kernel; size_t blocks, threads; cl_uint count; void *operands[MOST_OPERANDS]; } launch;
 typedef struct object {
@@ -41,7 +41,9 @@ static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define RULE(holds) \
   do if (!(holds)) { fprintf(stderr, "%s breaks the rule %s\n", __func__, #holds); broken_rules++; return CUDA_ERROR_INVALID_VALUE; } while (0)
 #define ENTER int held __attribute__((cleanup(unlock))) = pthread_mutex_lock(&lock)
-#define MAY_FAIL if (++calls == failing_call) return CUDA_ERROR_LAUNCH_FAILED
+/* A real launch failure lasts until the process ends. */
+#define IS_STUCK (getenv("FAIL_FROM_CALL") && calls >= atoi(getenv("FAIL_FROM_CALL")))
+#define MAY_FAIL if (++calls == failing_call || IS_STUCK) return CUDA_ERROR_LAUNCH_FAILED
 #define IN_CONTEXT ENTER; RULE(pushed && retained)
 #define AS(name, handle, wanted) \
   object *name = (object *)(handle); RULE(name >= objects && name < objects + MOST_OBJECTS && name->kind == wanted)
@@ -242,7 +244,7 @@ CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph handle, CUgraphNode
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
   ON_STREAM; AS(graph, executable, EXECUTABLE); MAY_FAIL;
   replays++;
-  for (size_t i = 0; i < graph->size; i++) RULE(!run(&graph->recorded[i]));
+  for (size_t i = 0; i < graph->size && !drops_replays; i++) RULE(!run(&graph->recorded[i]));
   return CUDA_SUCCESS;
 }
 

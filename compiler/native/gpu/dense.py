@@ -51,9 +51,8 @@ class Rows:
 
 class Tile:
     def __init__(self, kernel: GpuKernel, frame: GpuFrame) -> None:
-        self._kernel, self._thread = kernel, frame.thread
+        self._kernel = kernel
         self._rows, self._weights = frame.shared(_DEPTH * _ROW_SPACING), frame.shared(_DEPTH * TILE)
-        self.group, self.quad = let(quotient(frame.thread, _SIDE)), let(remainder(frame.thread, _SIDE))
         self._frame = frame
 
     def layer(
@@ -61,6 +60,9 @@ class Tile:
     ) -> list[list[Expr]]:
         """Rows `4 · group` onward, at the quad `panel · 16 + quad`. Rows past the last repeat it."""
         kernel, row_quads = self._kernel, round_up(width, TILE) // 4
+        # Adds 0, but keeps a compiler from hoisting every layer's addresses into registers at once, and spilling.
+        self._thread = let(self._frame.thread + least(factors[0].count, 0))
+        self.group, self.quad = let(quotient(self._thread, _SIDE)), let(remainder(self._thread, _SIDE))
         initial = parts(bias.load(least(panel * _SIDE + self.quad, kernel.stride(width) // 4 - 1)))
         sums, done = [[Register(value) for value in initial] for _ in range(4)], 0
         for factor in factors:
