@@ -23,7 +23,7 @@ _BY_INPUT = "default: by the kind of input"
 
 
 def train(
-    architecture: Annotated[Path, typer.Argument(metavar="ARCH", help="an arch.json; any weights are not used")],
+    architecture: Annotated[Path, typer.Argument(metavar="ARCH", help="an arch.json")],
     data: _Data,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR|FILE.json", help="default: trained/NAME")
@@ -44,6 +44,7 @@ def train(
     vocabulary: Annotated[int | None, Option(metavar="WORDS", help="the most to keep; default: 50000")] = None,
     vector_bits: Annotated[int, Option(metavar="8|32", help="of each stored number")] = 8,
     freeze_vectors: Annotated[bool, Option("--freeze-vectors", help="do not train the word vectors")] = False,
+    fine_tune: Annotated[bool, Option("--fine-tune", help="start from ARCH's weights, on whole clouds")] = False,
     up: _Up = None,
     device: _Device = "auto",
     restart: Annotated[bool, Option("--restart", help="start again instead of resuming")] = False,

@@ -22,6 +22,7 @@ class Recipe(Strict):
     vocabulary: int = Field(default=50_000, ge=1, le=1 << 22)
     vector_bits: Literal[8, 32] = 8
     freeze_vectors: bool = False
+    fine_tune: bool = False
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -11,13 +11,14 @@ import numpy as np
 from gcodec.compiler.arch import Architecture, TextInput
 from gcodec.compiler.frontend import build_graph, weight_shapes
 from gcodec.compiler.ops import Array, Kind
+from gcodec.compiler.source import Source
 from gcodec.compiler.weights import random_weights
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.inputs.cloud import Cloud
 from gcodec.runtime.inputs.files import read_file
 from gcodec.runtime.inputs.points import field_names
 from gcodec.runtime.inputs.preparer import Preparer
-from gcodec.runtime.inputs.words import word_graph
+from gcodec.runtime.inputs.words import WordTable, word_graph
 from gcodec.search.data.dataset import UNLABELLED, Example, Split, held_out, relabelled
 from gcodec.search.data.preparing import prepared
 from gcodec.search.recipe import Recipe
@@ -58,11 +59,21 @@ def input_kind(architecture: Architecture, split: Split) -> str:
 
 
 def make_task(
-    architecture: Architecture, split: Split, recipe: Recipe, up: str | None, say: Callable[[str], None]
+    architecture: Architecture,
+    split: Split,
+    recipe: Recipe,
+    up: str | None,
+    say: Callable[[str], None],
+    start: Source | None = None,
 ) -> Task:
+    """`start` is a trained model to go on from, whose preparation then stays as it is."""
+    if start:
+        architecture = architecture.with_input(normalize=architecture.input.normalize)
     architecture, examples = _labelled(architecture, split)
     if input_kind(architecture, split) == "text":
-        return _text_task(architecture, examples, recipe, say)
+        if start and start.words is None:
+            raise GcodecError("the data is text, and the model to fine-tune has no word table")
+        return _text_task(architecture, examples, recipe, say, start.words if start else None)
     if recipe.vectors:
         raise GcodecError("word vectors are for text, and this data is not text")
     if architecture.input.kind == "points":
@@ -119,7 +130,13 @@ def _with_layout(architecture: Architecture, first: Example, up: str | None) -> 
     return architecture.with_input(fields=spec.fields or (names if len(names) == spec.features else None))
 
 
-def _text_task(architecture: Architecture, examples: list[Example], recipe: Recipe, say: Callable[[str], None]) -> Task:
+def _text_task(
+    architecture: Architecture,
+    examples: list[Example],
+    recipe: Recipe,
+    say: Callable[[str], None],
+    stored: bytes | None,
+) -> Task:
     text = architecture.text or TextInput()
     architecture = architecture.with_input(text=text.model_copy(update={"vectors": "words"}), normalize="none")
     info = architecture.info()
@@ -131,9 +148,13 @@ def _text_task(architecture: Architecture, examples: list[Example], recipe: Reci
             raise GcodecError(f"{example.name}: {error}") from None
 
     parts = held_out(list(map(read, examples)), recipe.validation, recipe.seed)
-    words, vectors = first_vectors(
-        (x.x for x in parts[0]), recipe.vectors, info.features, recipe.vocabulary, recipe.seed
-    )
+    if stored is None:
+        words, vectors = first_vectors(
+            (x.x for x in parts[0]), recipe.vectors, info.features, recipe.vocabulary, recipe.seed
+        )
+    else:
+        table = WordTable(stored)
+        words, vectors = table.words, table.vectors * table.scales[:, None]
     rows, graphs = {word: row for row, word in enumerate(words)}, (list[Example](), list[Example]())
     for part, kept in zip(parts, graphs, strict=True):
         for example in part:

@@ -53,7 +53,7 @@ class Trainer(nn.Module):
     def nodes_in(self, epoch: int) -> int:
         """The most nodes that a sample has in that epoch."""
         is_late = epoch >= self.recipe.epochs - math.ceil(_FULL_SIZE_SHARE * self.recipe.epochs)
-        if is_late or self.input.kind == "graph" or not self.recipe.augment:
+        if is_late or self.input.kind == "graph" or not self.recipe.augment or self.recipe.fine_tune:
             return self.input.nodes
         return max(self.input.nodes // _THINNING, min(self.input.nodes, _LEAST_THINNED_NODES))
 

@@ -11,7 +11,7 @@ from typing import Any
 from gcodec.compiler.arch import Architecture, read_architecture
 from gcodec.compiler.bundle.install import check_free, install
 from gcodec.compiler.frontend import weight_shapes
-from gcodec.compiler.source import Source
+from gcodec.compiler.source import Source, read_source
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name
 from gcodec.runtime.inputs.cloud import POSITION
@@ -46,6 +46,7 @@ def train(
     if up not in (None, *POSITION):
         raise GcodecError(f"the up axis must be x, y or z, not {up!r}")
     written = _read(Path(architecture))
+    start = _starting_point(Path(architecture), settings) if settings.get("fine_tune") else None
     path = Path(output or Path("trained", file_name(written.name or "")))
     path = path if path.suffix == ".json" else path / "arch.json"
     ledger, checkpoint = f".{path.stem}.files.txt", path.with_suffix(".checkpoint.safetensors")
@@ -60,13 +61,16 @@ def train(
     split = training.train()
     try:
         recipe = make_recipe(input_kind(written, split), settings)
-        task = make_task(written, split, recipe, up, say)
+        task = make_task(written, split, recipe, up, say, start)
     except GcodecError as error:
         raise GcodecError(f"{error}" if dataset.name in str(error) else f"{dataset.name}: {error}") from None
     del split
     trainer = Trainer(task.architecture, recipe, hardware, task.vectors)
+    if start:
+        trainer.model.load_weights(start.weights)
     meaning = task.architecture.model_dump(include={"input", "ops"}, exclude_defaults=True)
     identity = {"architecture": meaning, **recipe.model_dump(exclude={"vector_bits"}), "data": task.digest()}
+    identity["starting point"] = start and start.digest
     progress = (
         Progress(identity) if restart or not checkpoint.exists() else load_checkpoint(checkpoint, trainer, identity)
     )
@@ -110,6 +114,15 @@ def _read(path: Path) -> Architecture:
     except GcodecError as error:
         raise GcodecError(f"{path}: {error}") from None
     return architecture
+
+
+def _starting_point(path: Path, settings: dict[str, Any]) -> Source:
+    source = read_source(path)
+    if not source.trained:
+        raise GcodecError(f'{path} names no "weights" to fine-tune; leave out --fine-tune')
+    if settings.get("vectors"):
+        raise GcodecError("fine-tuning keeps the model's own word vectors; leave out --vectors")
+    return source
 
 
 def _run_epoch(

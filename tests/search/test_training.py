@@ -120,6 +120,8 @@ def test_sentences_from_training_to_a_bare_device(tmp_path):
     )
     device = shutil.copytree(build(read_source(path), tmp_path / "bundle") / "device", tmp_path / "alone")
     assert accuracy.overall == 1 and accuracy == evaluate(device, tmp_path / "reviews.csv", split="test")
+    _, tuned = train(path, tmp_path / "reviews.csv", tmp_path / "tuned", fine_tune=True, epochs=1, learning_rate=1e-6)
+    assert tuned.overall == 1
     (tmp_path / "review.txt").write_text("\ufeffA dull\r\nplot.")
     texts = "--text", "A Gorgeous, witty film", "--text", "zzz"
     result = execute(needs.oldest_python(), device / "gcodec.pyz", "run", "review.txt", *texts, cwd=tmp_path)
