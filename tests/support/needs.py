@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,9 @@ def program(name):
 
 
 def root():
-    return need(os.geteuid() == 0, "namespaces, mounts and sshd need root")
+    """Privileges cannot be installed, so even CI may lack them."""
+    if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("namespaces, mounts and sshd need root, with its full capabilities")
 
 
 def data():
