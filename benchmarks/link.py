@@ -10,7 +10,6 @@ import numpy as np
 from benchmarks.common import clouds, compiled, recut, served
 from benchmarks.network import EDGE_ADDRESS, Network
 from gcodec.compiler.source import Source, read_source
-from gcodec.runtime import load
 from gcodec.runtime.bench.measure import Phase, cycled, measure
 from gcodec.runtime.bench.setting import measured_model
 from gcodec.runtime.cost import Load
@@ -37,9 +36,11 @@ def overhead(title: str, bundle: Path, samples: list[Sample], seconds: float) ->
     )
 
 
-def stage_times(bundle: Path, samples: list[Sample]) -> Load:
-    with load(bundle, threads=1, allow_untrained=True) as model:
-        return Phase(model.stream(cycled(samples, 0.5, None)), None).load()
+def kernel_times(phase: Phase) -> Load:
+    """Means from the very run that they limit, since a shared machine's speed drifts from second to second."""
+    return Load(
+        *(sum(np.mean(times) for (place, _), times in phase.seconds.items() if place == name) for name in Load._fields)
+    )
 
 
 def throughput(title: str, bundle: Path, samples: list[Sample], link: Link, seconds: float) -> None:
@@ -47,12 +48,13 @@ def throughput(title: str, bundle: Path, samples: list[Sample], link: Link, seco
         network.shape(link.bandwidth)
         with network.on("edge"):
             opened.enter_context(served(bundle, EDGE_ADDRESS))
-        alone = stage_times(bundle, samples)
         with network.on("device"), measured_model(bundle, EDGE_ADDRESS, None, threads=1) as model:
-            real, _ = measure(model, samples, seconds, None, _NO_SENSOR)
+            real, phases = measure(model, samples, seconds, None, _NO_SENSOR)
     with measured_model(bundle, None, link, threads=1) as model:
         emulated, _ = measure(model, samples, seconds, None, _NO_SENSOR)
-    limits = alone._replace(**{way: link.seconds(size) for way, size in real["wire_bytes"].items()})
+    limits = kernel_times(phases["pipelined"])._replace(
+        **{way: link.seconds(size) for way, size in real["wire_bytes"].items()}
+    )
     slowest, rate = Load._fields[limits.index(max(limits))], real["throughput_per_s"]
     ratios = emulated["throughput_per_s"] / rate, emulated["latency_ms"]["p50"] / real["latency_ms"]["p50"]
     print(
