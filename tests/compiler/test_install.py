@@ -68,6 +68,7 @@ def test_an_interrupt_waits_for_the_last_file(tmp_path, monkeypatch):
     install(tmp_path, OLD)
     real = Path.replace
     monkeypatch.setattr(Path, "replace", lambda *paths: (signal.raise_signal(signal.SIGINT), real(*paths)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a job in the background starts without
     with pytest.raises(KeyboardInterrupt):
         install(tmp_path, NEW)
     assert contents(tmp_path) == NEW

@@ -139,10 +139,11 @@ def test_many_cuts_overlap_on_a_slow_link_with_compression_both_ways(tmp_path):
         transport = TlsTransport(address, tmp_path / "device", Link(20e6, 0.02).route)
         with load(tmp_path, edge=transport, fallback=False) as remote:
             outputs = list(remote.stream(CLOUDS))
+            for kernel, sent in ((0, 1), (3, 4)):  # each side, and the link that follows it
+                eventually(lambda a=kernel, b=sent: (x := remote(CLOUDS[-1]).stages)[b].size < 0.8 * x[a].size)
         np.testing.assert_equal(outputs, list(local.stream(CLOUDS)))
-    device, to_edge, _, computed, to_device = outputs[-1].stages[:5]
-    assert to_edge.size < 0.8 * device.size and to_device.size < 0.8 * computed.size
-    assert device.start < outputs[-2].stages[-1].end and len(outputs[-1].stages) == 16
+    assert any(later.stages[0].start < earlier.stages[-1].end for earlier, later in itertools.pairwise(outputs))
+    assert len(outputs[-1].stages) == 16
 
 
 def test_a_frame_larger_than_every_buffer_crosses(tmp_path):

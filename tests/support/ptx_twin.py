@@ -112,6 +112,8 @@ def _expression(parts, operands, values):
             return f"{values[0]} {'<<' if name == 'shl' else '>>'} {_read(operands[2], 'u32')}"
         case ["bfe", "u32" | "u64"]:
             return "({} >> {}) & ((1ul << {}) - 1)".format(*values)
+        case ["rcp", "rn", "f32"]:
+            return f"1.0f / {values[0]}"
         case ["selp", _]:
             return f"{_read(operands[3], 'pred')} ? {values[0]} : {values[1]}"
         case ["mov" | "neg" | "not" as name, kind]:

@@ -5,7 +5,7 @@ from elftools.elf.elffile import ELFFile
 
 from gcodec.compiler.bundle.write import compile_bundle
 from gcodec.compiler.verify import verify_bundle
-from gcodec.runtime import BundleError, GcodecError, load, machine
+from gcodec.runtime import BundleError, GcodecError, load, native
 from gcodec.runtime.manifest import Side
 from gcodec.targets.emulator import EmulatedEngine
 from gcodec.targets.target import builtin_names, find_target
@@ -41,7 +41,7 @@ def test_an_older_cpu_is_told_its_target(tmp_path, target, cpu, advice):
 
 def test_a_32_bit_system_under_a_64_bit_kernel_is_told_its_target(tmp_path, monkeypatch):
     compile_bundle(NODE_LABELLER, find_target("pi4"), find_target("i7"), tmp_path)
-    monkeypatch.setattr(machine, "process_machine", lambda: "arm")
+    monkeypatch.setattr(native, "process_machine", lambda: "arm")
     with pytest.raises(BundleError, match=r"compiled for pi4 .* is 32-bit ARM.* --device pi-32bit"):
         load(tmp_path / "device")
 
