@@ -47,6 +47,12 @@ def _checked_features(model: ModelInfo, x: Any) -> NDArray[Any]:
     return _packed(array, array.dtype if array.dtype in _FLOATS else np.float64)
 
 
+def check_indices(edge_index: NDArray[Any], nodes: int) -> None:
+    """For ONNX and torch. Machine code checks them as it reads them."""
+    if edge_index.size and not 0 <= edge_index.min() <= edge_index.max() < nodes:
+        raise InputError("an index is not between 0 and the node count minus one")
+
+
 def as_numbers(name: str, value: Any, or_records: bool = False) -> NDArray[Any]:
     array = _as_array(name, value)
     if array.dtype.kind not in "fiub" and not (or_records and array.dtype.names):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+CLOSED = "the model is closed; load it again"
+
 
 def printable(text: str) -> str:
     """Someone else's text, with anything that a terminal would act on written as an escape."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 import numpy as np
 
 from gcodec.runtime import wire
+from gcodec.runtime.arrays import check_indices
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.manifest import Side
 from gcodec.runtime.request import Request
@@ -47,8 +48,7 @@ class OnnxEngine:
         if not np.isfinite(x).all():
             raise InputError("a value is NaN, infinite or too large for float32; remove such points first")
         edge_index = np.zeros((2, 0), np.int64) if sample.edge_index is None else sample.edge_index
-        if edge_index.size and not 0 <= edge_index.min() <= edge_index.max() < len(x):
-            raise InputError("an index is not between 0 and the node count minus one")
+        check_indices(edge_index, len(x))
         request.partition = 0
         request.values = {"x": x, "edge_index": edge_index, "nodes": np.array(len(x), np.int64)}
         self._run(request, len(x), edge_index.shape[1])

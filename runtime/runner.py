@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Callable
 
-from gcodec.runtime.errors import GcodecError, InputError, LinkError, Unreachable
+from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Unreachable
 from gcodec.runtime.link.visit import Visit
 from gcodec.runtime.manifest import SIDES, PlanInfo
 from gcodec.runtime.output import Output, Stage
@@ -32,7 +32,7 @@ class Engines:
             pass
         with self._turn:
             if not self._sides:
-                raise GcodecError("the model is closed; load it again")
+                raise GcodecError(CLOSED)
             index, count = 0 if sample else request.partition, len(request.plan.partitions)
             while index < count and index % 2 < len(self._sides):
                 start, engine = perf_counter(), self._sides[index % 2]

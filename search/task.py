@@ -154,7 +154,7 @@ def _text_task(
         )
     else:
         table = WordTable(stored)
-        words, vectors = table.words, table.vectors * table.scales[:, None]
+        words, vectors = table.words, table.scaled()
     rows, graphs = {word: row for row, word in enumerate(words)}, (list[Example](), list[Example]())
     for part, kept in zip(parts, graphs, strict=True):
         for example in part:

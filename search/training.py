@@ -14,7 +14,7 @@ from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.source import Source, read_source
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name
-from gcodec.runtime.inputs.cloud import POSITION
+from gcodec.runtime.inputs.cloud import check_up
 from gcodec.runtime.inputs.words import pack_words
 from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
 from gcodec.search.data.layouts import open_dataset
@@ -43,8 +43,7 @@ def train(
     `data` and `test` are paths or PyG data sets. `output` is a folder or a JSON file. `settings` are those of `Recipe`.
     `advance` is told how much of the whole run is done. Repeating a call resumes it.
     """
-    if up not in (None, *POSITION):
-        raise GcodecError(f"the up axis must be x, y or z, not {up!r}")
+    check_up(up)
     written = _read(Path(architecture))
     start = _starting_point(Path(architecture), settings) if settings.get("fine_tune") else None
     path = Path(output or Path("trained", file_name(written.name or "")))

@@ -75,7 +75,7 @@ def _read_source(source: str, wanted: Sequence[str], most_words: int) -> dict[st
 def _entries(path: Path) -> Iterator[_Entry]:
     if path.suffix == ".npz":
         table = WordTable(path.read_bytes())
-        yield from zip(table.words, table.vectors * table.scales[:, None], strict=True)
+        yield from zip(table.words, table.scaled(), strict=True)
         return
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         first = file.readline().removeprefix(b"\xef\xbb\xbf").split()

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Mapping, NamedTuple
 
 from gcodec.runtime.arrays import as_numbers
-from gcodec.runtime.errors import InputError
+from gcodec.runtime.errors import GcodecError, InputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -62,6 +62,11 @@ def library(module: str, package: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise InputError(f"this format needs a library; run: {sys.executable} -m pip install {package}") from None
+
+
+def check_up(up: str | None) -> None:
+    if up not in (None, *POSITION):
+        raise GcodecError(f"the up axis must be x, y or z, not {up!r}")
 
 
 def check_size(size: int) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 import numpy as np
 
 from gcodec.runtime.errors import GcodecError, InputError
-from gcodec.runtime.inputs.cloud import COLOUR, NORMAL, POSITION, Cloud, field_name
+from gcodec.runtime.inputs.cloud import COLOUR, NORMAL, POSITION, Cloud, check_up, field_name
 from gcodec.runtime.manifest import ModelInfo
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def prepare_cloud(cloud: Cloud, model: ModelInfo, up: str | None = None, is_fram
         x, rows = _on_surface(cloud, cloud.triangles, model, fields), None
     else:
         x = _picked(cloud, model, fields)
-        rows = _valid_rows(x, len(fields) >= 3 and tuple(fields[:3]) == POSITION, is_frame)
+        rows = _valid_rows(x, tuple(fields[:3]) == POSITION, is_frame)
         rows = rows[kept_rows(len(rows), model.nodes)]
         x = x[rows]
     # Float64 stays, so that map coordinates keep their detail until they are normalised.
@@ -154,8 +154,7 @@ def _scale_colours(x: NDArray[Any], fields: Sequence[str]) -> None:
 
 def _turn(x: NDArray[Any], fields: Sequence[str], up: str, wanted: str | None) -> None:
     """A quarter turn that takes the axis `up` to the model's."""
-    if up not in POSITION:
-        raise GcodecError(f"the up axis must be x, y or z, not {up!r}")
+    check_up(up)
     if wanted is None or not set(POSITION) <= set(fields):
         raise GcodecError("this model records no up axis to turn to; set input.up in its architecture")
     for source, target in ((prefix + up, prefix + wanted) for prefix in ("", "n")):

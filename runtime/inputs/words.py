@@ -54,7 +54,10 @@ class WordTable:
 
     def graph(self, text: str, window: int) -> Sample:
         rows, edge_index = word_graph(text, self.rows, window)
-        return Sample(self.vectors[rows] * self.scales[rows, None], edge_index)
+        return Sample(self.scaled(rows), edge_index)
+
+    def scaled(self, rows: NDArray[Any] | slice = slice(None)) -> NDArray[np.float32]:
+        return np.asarray(self.vectors[rows] * self.scales[rows, None])
 
 
 def pack_words(words: Sequence[str], vectors: NDArray[np.float32], bits: int) -> bytes:

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from contextlib import closing
 from time import perf_counter
 
-from gcodec.runtime.errors import GcodecError, InputError, LinkError, Refusal, Unreachable, printable
+from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Refusal, Unreachable, printable
 from gcodec.runtime.link import frames
 from gcodec.runtime.link.bell import Bell
 from gcodec.runtime.link.frames import Frame, Header, Kind, ProtocolError, Reason
@@ -155,7 +155,7 @@ class RemoteEdge:
                     with self._lock:
                         self._expire()
         finally:
-            self._lose(GcodecError("the model is closed; load it again"))
+            self._lose(GcodecError(CLOSED))
 
     def _attempt(self) -> GcodecError:
         """Connects, and works until that fails. Gives the cause."""
@@ -167,7 +167,7 @@ class RemoteEdge:
                 finally:
                     with self._receiving, self._lock, self._posting:
                         self._session = self._failure = None
-            return GcodecError("the model is closed; load it again")
+            return GcodecError(CLOSED)
         except ProtocolError as error:
             return self._named(Refusal(str(error)))
         except LinkError as error:

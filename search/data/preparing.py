@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from gcodec.runtime.arrays import check_indices
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.inputs.preparer import Preparer
 from gcodec.search.data.dataset import Example
@@ -24,8 +25,8 @@ def _prepared(example: Example, preparer: Preparer, up: str | None) -> Example:
     # Here, since torch would not say which sample it was.
     if not np.isfinite(x).all():
         raise InputError("its features hold NaN or infinity")
-    if edge_index is not None and ((edge_index < 0) | (edge_index >= len(x))).any():
-        raise InputError("an index is not between 0 and the node count minus one")
+    if edge_index is not None:
+        check_indices(edge_index, len(x))
     y = example.y
     if y.ndim:
         if not isinstance(example.x, np.ndarray) or len(y) != len(example.x):
