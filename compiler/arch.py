@@ -68,6 +68,7 @@ class _Sample(_Operation):
 class KnnSample(_Sample):
     method: Literal["knn"]
     loop: bool = True
+    source: Text | None = Field(default=None, alias="from")
 
 
 class RandomSample(_Sample):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from urllib.parse import quote
 
 import numpy as np
@@ -29,13 +29,23 @@ def weight_shapes(architecture: arch.Architecture) -> dict[str, Shape]:
         if name in shapes:
             raise GcodecError(f"two layers would share the tensor {quoted(name)}; change this id")
         shapes[name] = shape
-        return np.broadcast_to(0.0, shape)
+        return _zeros(shape)
 
     _Builder(architecture, record).build()
     parameters = sum(math.prod(shape) for shape in shapes.values())
     if parameters > limits.PARAMETERS:
         raise GcodecError(f"ops: {parameters:,} parameters are past the limit of {limits.PARAMETERS:,}")
     return shapes
+
+
+def operation_results(architecture: arch.Architecture) -> list[Node]:
+    """The value after each operation, or a `sample`'s table, in an IR whose weights are all zero."""
+    return _Builder(architecture, lambda _, shape: _zeros(shape)).apply_all()
+
+
+@lru_cache(maxsize=4096)
+def _zeros(shape: Shape) -> Array:
+    return np.broadcast_to(0.0, shape)
 
 
 def node_name(operation_id: str) -> str:
@@ -55,8 +65,9 @@ class _Builder:
         self.graph = Node("input/edges", ops.InputEdges(), (), 0) if spec.kind == "graph" else None
         self.named = {"input": self.x}
 
-    def build(self) -> Graph:
+    def apply_all(self) -> list[Node]:
         self.check_size("input")
+        results = []
         for index, (name, operation) in enumerate(zip(self.architecture.ids, self.architecture.ops, strict=True)):
             try:
                 if name in self.named:
@@ -66,6 +77,11 @@ class _Builder:
                 raise GcodecError(f"ops[{index}]: {error}") from None
             self.check_size(f"ops[{index}]")
             self.named[name] = self.x
+            results.append(self.graph if operation.op == "sample" and self.graph else self.x)
+        return results
+
+    def build(self) -> Graph:
+        self.apply_all()
         if len(self.codecs) % 2:
             self.codecs.append("exact")  # the result's implicit return
         labels, width = self.architecture.labels, self.x.type.width
@@ -128,7 +144,10 @@ class _Builder:
 
     def sample(self, name: str, operation: arch.KnnSample | arch.RandomSample) -> Node:
         if isinstance(operation, arch.KnnSample):
-            table = self.emit(name, ops.Knn(operation.k, operation.loop), self.x)
+            x = self.x if operation.source is None else self.earlier(operation.source)
+            if x.type.kind is Kind.POOLED:
+                raise GcodecError(f'"from" names {quoted(operation.source)}, which is pooled; a kNN needs nodes')
+            table = self.emit(name, ops.Knn(operation.k, operation.loop), x)
         else:
             table = self.emit(name, ops.RandomTable(operation.k, operation.seed % 2**32))
         nodes = self.architecture.input.nodes
@@ -160,13 +179,16 @@ class _Builder:
             x = self.emit(f"{name}/{role}", op, x)
         return self.emit(name, last, x)
 
+    def earlier(self, source: str) -> Node:
+        if source not in self.named:
+            raise GcodecError(f'"from" names {quoted(source)}, not an earlier id; {suggestion(source, self.named)}')
+        return self.named[source]
+
     def connect(self, name: str, operation: arch.Connect) -> Node:
         if not operation.sources:
             raise GcodecError(f'{operation.mode} needs "from", a list of earlier ids')
         for source in operation.sources:
-            if source not in self.named:
-                raise GcodecError(f'"from" names {quoted(source)}, not an earlier id; {suggestion(source, self.named)}')
-            width, current = self.named[source].type.width, self.x.type.width
+            width, current = self.earlier(source).type.width, self.x.type.width
             if operation.mode == "add" and width != current:
                 raise GcodecError(
                     f"cannot add {quoted(source)}, of width {width}, to features of width {current}; "

@@ -81,6 +81,7 @@ class GnnModel(nn.Module):
     def operate(self, x: Tensor, edge_index: Tensor | None, batch: Tensor | None) -> Tensor:
         """The operations alone, on features that are normalised already."""
         kept = {name for op in self.architecture.ops if isinstance(op, arch.Connect) for name in op.sources}
+        kept |= {op.source for op in self.architecture.ops if isinstance(op, arch.KnnSample) and op.source}
         value, edge_index = (
             _Value(x.to(self.precision.dtype), False, 0),
             None if edge_index is None else edge_index.long(),
@@ -99,7 +100,8 @@ class GnnModel(nn.Module):
         for name, operation in zip(self.architecture.ids, self.architecture.ops, strict=True):
             match operation:
                 case arch.KnnSample() | arch.RandomSample():
-                    edge_index = self.sample(operation, read(value), batch)
+                    source = operation.source if isinstance(operation, arch.KnnSample) else None
+                    edge_index = self.sample(operation, read(earlier[source] if source else value), batch)
                 case arch.Aggregate():
                     module = self.get_submodule(self._module_names[name])
                     assert isinstance(module, Aggregate) and edge_index is not None

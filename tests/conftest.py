@@ -2,11 +2,13 @@ import itertools
 import os
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 # Tests run side by side, so the libraries' own threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["GCODEC_CACHE"] = str(Path(__file__).parents[1] / "build" / "test-cache")
 
 from support.backends import Compiled
 from support.bundles import CLASSIFIER, NODE_LABELLER, build
@@ -21,6 +23,14 @@ def bundle(tmp_path_factory):
 @pytest.fixture(scope="session")
 def graph_bundle(tmp_path_factory):
     return build(NODE_LABELLER, tmp_path_factory.mktemp("graph"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    """For a test that changes a kernel's generator, which the cache could not know."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("GCODEC_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@
 
 import ctypes
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from gcodec.compiler.native.build import machine_code
 from gcodec.compiler.native.kernels.base import Kernel
+from gcodec.compiler.native.objects import write_object
 from gcodec.runtime.request import Buffer
 from gcodec.targets.link import link_library
 
@@ -15,12 +16,12 @@ class DirectKernel:
     """Operands are addresses, which nothing checks. For one thread at a time."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, function = kernel, kernel.generate("kernel")
-        with tempfile.TemporaryDirectory() as name:
-            code, library = Path(name, "kernel.o"), Path(name, "kernel.so")
-            machine_code(function, kernel.target).write_to_file(str(code))
-            link_library(kernel.target.isa.abi, [code], Path(name), "kernel", library)
-            self._run = ctypes.CDLL(str(library)).kernel
+        self._kernel = kernel
+        with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as worker:
+            function = write_object(kernel, Path(name), worker).result()
+            code, library = Path(name, f"{function.symbol}.o"), Path(name, "kernel.so")
+            link_library(kernel.target.isa.abi, [code], Path(name), function.symbol, library)
+            self._run = ctypes.CDLL(str(library))[function.symbol]
         self._offsets, self._scratch = function.scratch_offsets, Buffer(function.scratch_bytes + 4)
         self._status = self._scratch.data + function.scratch_bytes
 

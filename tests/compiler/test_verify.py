@@ -28,12 +28,12 @@ def test_arm_sides_run_under_qemu_or_are_unchecked(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize("device", ["host", "pi4"])
-def test_wrong_arithmetic_fails(tmp_path, monkeypatch, device):
+def test_wrong_arithmetic_fails(tmp_path, monkeypatch, empty_cache, device):
     monkeypatch.setattr(base.Kernel, "activate", lambda self, value, act: value)
     assert verdicts(build(CLASSIFIER, tmp_path, device)) == ["FAILED"] * 4 + ["passed"] * 2
 
 
-def test_wrong_neighbours_fail_though_the_replay_would_agree(tmp_path, monkeypatch):
+def test_wrong_neighbours_fail_though_the_replay_would_agree(tmp_path, monkeypatch, empty_cache):
     real = knn._Search._load_queries
 
     def shifted(self, direct):

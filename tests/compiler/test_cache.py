@@ -1,0 +1,18 @@
+"""Kernels are kept between compiles, and a damaged copy is never used."""
+
+from gcodec.compiler.native.kernels.base import Kernel
+from support.bundles import NODE_LABELLER, build
+
+
+def library(bundle):
+    return next((bundle / "device").glob("*.so")).read_bytes()
+
+
+def test_a_kept_kernel_is_reused_and_a_damaged_one_is_made_again(tmp_path, monkeypatch, empty_cache):
+    first = library(build(NODE_LABELLER, tmp_path / "cold"))
+    generated, generate = [], Kernel.generate
+    monkeypatch.setattr(Kernel, "generate", lambda self, symbol: generated.append(symbol) or generate(self, symbol))
+    assert library(build(NODE_LABELLER, tmp_path / "warm")) == first and not generated
+    entry = min(empty_cache.glob("kernels/*/*"))
+    entry.write_bytes(entry.read_bytes()[:-7])
+    assert library(build(NODE_LABELLER, tmp_path / "repaired")) == first and generated == [entry.name]
