@@ -159,20 +159,23 @@ def parse_architecture(document: object) -> Architecture:
 
 def read_architecture(path: Path) -> Architecture:
     """Reads an `arch.json`, which is named after its file unless it says otherwise."""
+    architecture = parse_architecture(read_json(path, "an architecture"))
+    return architecture.model_copy(update={"name": architecture.name or path.stem})
+
+
+def read_json(path: Path, what: str) -> object:
     with path.open("rb") as file:
         content = file.read(limits.FILE_BYTES + 1)
     if len(content) > limits.FILE_BYTES:
-        raise GcodecError(f"the file is past the limit of {limits.FILE_BYTES >> 20} MiB for an architecture")
+        raise GcodecError(f"the file is past the limit of {limits.FILE_BYTES >> 20} MiB for {what}")
     try:
-        document = json.loads(content, object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise GcodecError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
     except UnicodeDecodeError:
-        raise GcodecError("not UTF-8 text; give an architecture's JSON file, saved as UTF-8") from None
+        raise GcodecError(f"not UTF-8 text; give {what}'s JSON file, saved as UTF-8") from None
     except (RecursionError, ValueError):
-        raise GcodecError("the JSON nests too deeply, or holds too long a number, to be an architecture") from None
-    architecture = parse_architecture(document)
-    return architecture.model_copy(update={"name": architecture.name or path.stem})
+        raise GcodecError(f"the JSON nests too deeply, or holds too long a number, to be {what}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -93,5 +93,5 @@ def _follow(
             path, schema = f"{path}[{step}]", resolve(schema["items"])
         else:
             path += f".{step}" if step.isidentifier() else f".{quoted(step)}"
-            schema = resolve(schema["properties"].get(step, {}))
+            schema = resolve(schema.get("properties", {}).get(step, {}))
     return path.removeprefix("."), parent, schema
