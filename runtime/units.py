@@ -9,6 +9,7 @@ from gcodec.runtime.errors import GcodecError
 _BITS = {"bps": 1, "kbps": 1e3, "Kbps": 1e3, "Mbps": 1e6, "mbps": 1e6, "Gbps": 1e9, "gbps": 1e9}
 _BITS.update({"kbit": 1e3, "mbit": 1e6, "gbit": 1e9, "kbit/s": 1e3, "Mbit/s": 1e6, "Gbit/s": 1e9})
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1}
+_JOULES = {"uJ": 1e-6, "mJ": 1e-3, "J": 1}
 
 
 def parse_bandwidth(text: str) -> float:
@@ -18,6 +19,10 @@ def parse_bandwidth(text: str) -> float:
 
 def parse_duration(text: str) -> float:
     return _quantity(text, _SECONDS, 0, 3600, "a time of at most 3600s with its unit, such as 5ms")
+
+
+def parse_energy(text: str) -> float:
+    return _quantity(text, _JOULES, 0, 1e6, "an energy of at most 1000000J with its unit, such as 50mJ")
 
 
 def _quantity(text: str, units: dict[str, float], least: float, most: float, wanted: str) -> float:

@@ -1,7 +1,8 @@
 """Reads targets: the built-in data files, a user's own, and `host`."""
 
+import os
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,20 @@ class _PowerTable(Strict):
     source: str = "the target's own figures"
 
 
+Rate = Annotated[float, Field(ge=0.01, le=1e6)]
+
+
+class Speed(Strict):
+    """A specification, from which costs are estimated until the machine is profiled."""
+
+    cores: int = Field(default=4, ge=1, le=4096)
+    gigahertz: Rate = 1.5
+    multiply_adds: Rate = 4  # in fp32, by one core in one cycle
+    memory_gb_per_s: Rate = 4
+    gpu_gflops: Rate = 500
+    gpu_memory_gb_per_s: Rate = 25
+
+
 class _TargetFile(Strict):
     description: str = ""
     isa: str
@@ -35,6 +50,7 @@ class _TargetFile(Strict):
     cache_kib: int = Field(default=256, ge=16, le=1 << 20)
     gpu: str | None = None
     power: _PowerTable | None = None
+    speed: Speed = Speed()
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,7 @@ class Target:
     cache_kib: int
     power: Power | None
     gpu: Gpu | None
+    speed: Speed = field(repr=False, compare=False)  # no kernel depends on it
 
 
 def builtin_names() -> list[str]:
@@ -55,7 +72,8 @@ def builtin_names() -> list[str]:
 def find_target(name: str) -> Target:
     """The built-in target of that name, or the one in that TOML file."""
     if name == "host":
-        return _read(_BUILTIN / f"{host_isa().target}.toml")
+        target = _read(_BUILTIN / f"{host_isa().target}.toml")
+        return replace(target, speed=target.speed.model_copy(update={"cores": len(os.sched_getaffinity(0))}))
     if name in builtin_names():
         return _read(_BUILTIN / f"{name}.toml")
     if name.endswith(".toml") or Path(name).is_file():
@@ -99,6 +117,8 @@ def _read(path: Path) -> Target:
     except GcodecError as error:
         raise GcodecError(f"{path}: {error}") from None
     power = Power(**file.power.model_dump()) if file.power else None
-    return Target(
-        path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib, power, GPUS.get(file.gpu or "")
-    )
+    usual = _BUILTIN / f"{isa.target}.toml"
+    speed = file.speed if path == usual else _read(usual).speed
+    speed = speed.model_copy(update=file.speed.model_dump(exclude_unset=True))
+    gpu = GPUS.get(file.gpu or "")
+    return Target(path.stem, file.description, isa, file.cpu or isa.cpus[0], file.cache_kib, power, gpu, speed)
