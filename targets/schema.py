@@ -2,13 +2,17 @@
 
 import difflib
 import json
+import tomllib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from gcodec.runtime.errors import GcodecError
+
+_TOML_BYTES = 1 << 20
 
 
 class Strict(BaseModel):
@@ -33,6 +37,15 @@ def suggestion(word: object, valid: Iterable[object]) -> str:
     if nearest:
         return f"did you mean {quoted(choices[nearest[0]])}?"
     return "use one of " + ", ".join(quoted(choice) for choice in list(choices.values())[:20])
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _TOML_BYTES:
+        raise GcodecError(f"the file is past the limit of {_TOML_BYTES >> 20} MiB")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise GcodecError(f"not valid TOML in UTF-8: {error}") from None
 
 
 def validate(model: type[Document], document: object) -> Document:

@@ -1,7 +1,6 @@
 """Reads targets: the built-in data files, a user's own, and `host`."""
 
 import os
-import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +12,9 @@ from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.machine import process_machine
 from gcodec.targets.gpu import GPUS, Gpu
 from gcodec.targets.isa import ARMHF, ISAS, Isa
-from gcodec.targets.schema import Strict, quoted, suggestion, validate
+from gcodec.targets.schema import Strict, quoted, read_toml, suggestion, validate
 
 _BUILTIN = Path(__file__).parent / "builtin"
-_FILE_BYTES = 1 << 20
 
 
 Watts = Annotated[float, Field(gt=0, le=10_000)]
@@ -98,9 +96,7 @@ def newest_isa(machine: str, flags: set[str]) -> Isa:
 
 def _read(path: Path) -> Target:
     try:
-        if path.stat().st_size > _FILE_BYTES:
-            raise GcodecError(f"the file is past the limit of {_FILE_BYTES >> 20} MiB for a target")
-        file = validate(_TargetFile, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        file = validate(_TargetFile, read_toml(path))
         if file.isa not in ISAS:
             raise GcodecError(f"isa: unknown value {quoted(file.isa)}; {suggestion(file.isa, ISAS)}")
         isa = ISAS[file.isa]
@@ -112,8 +108,6 @@ def _read(path: Path) -> Target:
             raise GcodecError(f"gpu: unknown value {quoted(file.gpu)}; {suggestion(file.gpu, GPUS)}")
         if file.gpu and isa.abi is ARMHF:
             raise GcodecError("gpu: NVIDIA's drivers need a 64-bit system; choose such an isa")
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise GcodecError(f"{path}: not valid TOML in UTF-8: {error}") from None
     except GcodecError as error:
         raise GcodecError(f"{path}: {error}") from None
     power = Power(**file.power.model_dump()) if file.power else None
