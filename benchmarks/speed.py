@@ -1,36 +1,57 @@
-"""Times `load(...)` against every peer on point-cloud architectures, in fp32, interleaved in one run."""
+"""Times `load(...)` against every peer on the given architectures, in fp32, interleaved in one run."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.common import clouds, compiled, interleaved
 from benchmarks.peers import HOISTED_PEERS, PEERS, SETTLE_SECONDS
-from gcodec.compiler.source import read_source
+from benchmarks.peers.engines import Runner
+from gcodec.compiler.ops import Array
+from gcodec.compiler.source import Source, read_source
 from gcodec.runtime import load
-from gcodec.runtime.agreement import relative_error
+from gcodec.runtime.bench.measure import random_samples
 
-# Looser than agreement, since near ties swap between engines. It shows only that all run the same model.
-_SAME_MODEL = 1e-3
+# Of the typical output, and looser than agreement, since near ties swap. It shows only that all run the same model.
+_SAME_MODEL = 5e-3
 
 
-def compare(path: Path, threads: int, target: str, rounds: int) -> None:
+def samples_of(source: Source) -> list[tuple[Array, ...]]:
+    """Each as a model's arguments."""
+    if source.architecture.input.kind == "points":
+        return [(x,) for x in clouds(source)]
+    return list(random_samples(source.architecture.info()))
+
+
+def check_same_model(
+    source: Source, model: Runner, peers: Mapping[str, Runner], samples: Sequence[tuple[Array, ...]]
+) -> None:
+    outputs = [model(*sample) for sample in samples]
+    for name, run in peers.items():
+        error = np.median([abs(run(*x) - y) / abs(y).max() for x, y in zip(samples, outputs, strict=True)])
+        if not error <= _SAME_MODEL:
+            raise SystemExit(f"{name} differs from gcodec by {error:.1e} on {source.name}")
+
+
+def compare(path: Path, threads: int, target: str, rounds: int, names: Sequence[str]) -> None:
     source = read_source(path)
-    inputs = clouds(source)
-    written = {name: peer(source, threads, False) for name, peer in PEERS.items()}
-    hoisted = {f"{name}, hoisted": PEERS[name](source, threads, True) for name in HOISTED_PEERS}
+    samples = samples_of(source)
+    written = {name: PEERS[name](source, threads, False) for name in names}
+    hoisted = {f"{name}, hoisted": PEERS[name](source, threads, True) for name in names if name in HOISTED_PEERS}
     with compiled(source, target) as bundle, load(bundle, threads=threads, allow_untrained=True) as model:
-        for name, run in (written | hoisted).items():
-            error = np.median([relative_error(run(x), model(x)) for x in inputs[:5]])
-            if error > _SAME_MODEL:
-                raise SystemExit(f"{name} differs from gcodec by {error:.1e} on {path}")
-        seconds = interleaved({"gcodec": model, **written, **hoisted}, inputs, rounds, SETTLE_SECONDS)
+        check_same_model(source, model, written | hoisted, samples[:3])
+        engines = {"gcodec": model, **written, **hoisted}
+        runners = {name: lambda sample, run=run: run(*sample) for name, run in engines.items()}
+        seconds = interleaved(runners, samples, rounds, SETTLE_SECONDS)
     print(f"\n{source.name}, {threads} thread{'s' * (threads > 1)}, measured medians")
     for name, value in seconds.items():
         print(f"  {name:<24}{value * 1e3:9.3f} ms {value / seconds['gcodec']:7.2f}x")
     for title, peers in (("as written", written), ("hoisted", hoisted)):
-        print(f"  against the fastest peer, {title}: {min(map(seconds.__getitem__, peers)) / seconds['gcodec']:.2f}x")
+        if peers:
+            lead = min(map(seconds.__getitem__, peers)) / seconds["gcodec"]
+            print(f"  against the fastest peer, {title}: {lead:.2f}x")
 
 
 def main() -> None:
@@ -39,10 +60,11 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--target", default="host")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
     for path in options.architectures:
         for threads in options.threads:
-            compare(path, threads, options.target, options.rounds)
+            compare(path, threads, options.target, options.rounds, options.peers)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The engines that gcodec is timed against, each in its best fp32 configuration.
 
-`PEERS[name](source, threads, hoisted)` gives a warmed-up function from a cloud of exactly `input.nodes` points to the
+`PEERS[name](source, threads, hoisted)` gives a warmed-up function from a sample of exactly the input's bounds to the
 model's output. Every peer runs the whole model in one piece, with batch norm folded or fused where it can be.
 """
 

@@ -12,12 +12,14 @@ from torch import Tensor
 from gcodec.compiler import arch
 from gcodec.compiler.ops import Array, Kind
 from gcodec.compiler.source import Source
+from gcodec.runtime.sample import random_sample
 from gcodec.search.model import GnnModel
 
 from .dense import dense_module, nearest
 
-Runner = Callable[[Array], Array]
+Runner = Callable[..., Array]
 Peer = Callable[[Source, int, bool], Runner]
+_INPUT_NAMES = "x", "edge_index"
 
 # OpenMP's and TBB's workers spin for a while after a call. Wait this long before timing another engine.
 SETTLE_SECONDS = 0.05
@@ -29,25 +31,31 @@ def onnx_runtime(source: Source, threads: int, hoisted: bool) -> Runner:
     # Its workers still spin between operators, which is its fastest setting, but rest once a call returns.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(_exported(source, hoisted), options, providers=["CPUExecutionProvider"])
-    return _ready(source, lambda x: session.run(None, {"x": x})[0])
+    names = [value.name for value in session.get_inputs()]  # without the edges, if nothing reads them
+    return _ready(source, lambda *sample: session.run(None, dict(zip(names, sample, strict=False)))[0])
 
 
-def open_vino(source: Source, threads: int, hoisted: bool) -> Runner:
+def open_vino(source: Source, threads: int, hoisted: bool, fp32: bool = True) -> Runner:
     import openvino  # only the `bench` extra installs it
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 where the processor has it
+        **({"INFERENCE_PRECISION_HINT": "f32"} if fp32 else {}),  # the default is bf16 where the processor has it
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others get
     }
     core = openvino.Core()
     request = core.compile_model(core.read_model(_exported(source, hoisted)), "CPU", settings).create_infer_request()
-    return _ready(source, lambda x: request.infer([x], share_inputs=True)[0])
+    count = len(request.model_inputs)
+    return _ready(source, lambda *sample: request.infer(sample[:count], share_inputs=True)[0])
 
 
 def torch_eager(source: Source, threads: int, hoisted: bool) -> Runner:
     return _in_torch(source, threads, dense_module(source, hoisted))
+
+
+def torch_with_tree(source: Source, threads: int, hoisted: bool) -> Runner:
+    return _in_torch(source, threads, dense_module(source, hoisted, with_tree=True))
 
 
 def torch_compiled(source: Source, threads: int, hoisted: bool) -> Runner:
@@ -75,43 +83,44 @@ class _PygModel(GnnModel):
         return torch.stack([sources.flatten(), torch.arange(len(x)).repeat_interleave(degree)])
 
 
-def _in_torch(source: Source, threads: int, model: Callable[[Tensor], Tensor]) -> Runner:
-    def run(x: Array) -> Array:
+def _in_torch(source: Source, threads: int, model: Callable[..., Tensor]) -> Runner:
+    def run(*sample: Array) -> Array:
         if torch.get_num_threads() != threads:  # one setting serves the whole process
             torch.set_num_threads(threads)
         with torch.inference_mode():
-            return model(torch.from_numpy(x)).numpy()
+            return model(*map(torch.from_numpy, sample)).numpy()
 
     return _ready(source, run)
 
 
 def _exported(source: Source, hoisted: bool) -> bytes:
     file = io.BytesIO()
-    example = (torch.from_numpy(_example(source)),)
+    module, example = dense_module(source, hoisted), tuple(map(torch.from_numpy, _example(source)))
     with warnings.catch_warnings():
         # The newer exporter would need onnxscript, and both engines optimise the graph themselves.
         warnings.simplefilter("ignore", DeprecationWarning)
-        torch.onnx.export(dense_module(source, hoisted), example, file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
+        torch.onnx.export(module, example, file, input_names=_INPUT_NAMES[: len(example)], dynamo=False)
     return file.getvalue()
 
 
-def _example(source: Source) -> Array:
+def _example(source: Source) -> list[Array]:
     spec = source.architecture.input
-    return np.random.default_rng(0).standard_normal((spec.nodes, spec.features), np.float32)
+    edges = spec.edges if spec.kind == "graph" else None
+    return [x for x in random_sample(np.random.default_rng(0), spec.nodes, spec.features, edges) if x is not None]
 
 
 def _ready(source: Source, run: Runner) -> Runner:
     """Pays for compiling and first allocations now, and drops the batch axis of a pooled result."""
-    for _ in range(2):
-        run(_example(source))
-    return (lambda x: run(x)[0]) if source.graph.output.type.kind is Kind.POOLED else run
+    run(*_example(source))
+    return (lambda *sample: run(*sample)[0]) if source.graph.output.type.kind is Kind.POOLED else run
 
 
 PEERS: dict[str, Peer] = {
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": open_vino,
     "torch eager": torch_eager,
+    "torch with SciPy": torch_with_tree,
     "torch.compile": torch_compiled,
     "PyG": pyg,
 }
-HOISTED_PEERS = tuple(name for name in PEERS if name != "PyG")
+HOISTED_PEERS = tuple(name for name in PEERS if name not in ("PyG", "torch with SciPy"))
