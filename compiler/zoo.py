@@ -161,8 +161,8 @@ def read_zoo(path: Path, say: Callable[[str], None] = lambda _: None) -> Zoo:
         say(f"{INDEX} lists {quoted(name)}, but {folder / MODELS} has no such model, so it is left out")
     names = [name for name in {**entries, **found} if name in found]
     members = [_read_member(found[name], entries.get(name) or _ModelEntry(name=name), say) for name in names]
-    settings = {key: getattr(index, key) for key in Settings.model_fields}
-    zoo = Zoo(members, Settings(**settings | {"name": index.name or folder.resolve().name or "zoo"}))
+    settings = {key: getattr(index, key) for key in Settings.model_fields if key != "name"}
+    zoo = Zoo(members, Settings(name=index.name or folder.resolve().name or "zoo", **settings))
     try:
         check_zoo(zoo)
     except GcodecError as error:
