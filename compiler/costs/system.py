@@ -1,0 +1,161 @@
+"""A device and an edge, and what an architecture with its cuts is expected to cost on them."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gcodec.compiler.arch import Architecture
+from gcodec.compiler.costs.chain import Chain, members
+from gcodec.compiler.costs.cuts import Cut, without_cuts
+from gcodec.compiler.costs.segments import ChainCosts, Crossing, Effort, Segment
+from gcodec.compiler.costs.table import TABLE, Machine, Table, made_for, read_table
+from gcodec.runtime.cost import Conditions, Load, Route, Transfer
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import file_name
+from gcodec.targets.target import Target, find_target
+
+
+class Expectation(NamedTuple):
+    """For one request, or a pipeline's `throughput`. A basis is "estimated" or "predicted", and `source` says how."""
+
+    seconds: float
+    joules: float | None
+    throughput: float
+    basis: str
+    energy_basis: str = "estimated"
+    source: str = ""
+
+
+class Cost(NamedTuple):
+    """Costs that add up along a mapping. `joules` are the device's, and `load` is what limits a pipeline."""
+
+    seconds: float
+    joules: float
+    load: Load
+
+
+class Item(NamedTuple):
+    """An operation or a payload. `position` is in the uncut chain, and `values` are those that it reads."""
+
+    kind: str
+    side: int
+    position: int | None
+    values: int
+    efforts: tuple[Effort, Effort]  # of the device, and of the edge
+    transfer: Transfer | None = None
+
+
+class System:
+    """With no `table`, costs are estimated from the targets' specifications. `nodes` is a typical input's size."""
+
+    def __init__(self, device: Target, edge: Target, table: Table | None = None, nodes: int | None = None) -> None:
+        self.device, self.edge, self.table, self.nodes = device, edge, table, nodes
+        self.machines = (
+            Machine(device, table and table.device, table and table.link),
+            Machine(edge, table and table.edge),
+        )
+        self.power = self.machines[0].power
+
+    def costs(self, uncut: Architecture) -> ChainCosts:
+        return ChainCosts(Chain(uncut, self.nodes), self.machines)
+
+    def items(self, architecture: Architecture) -> tuple[Chain, list[Item]]:
+        """What a request goes through, in order."""
+        uncut, cuts = without_cuts(architecture)
+        costs = self.costs(uncut)
+        chain, groups = costs.chain, []
+        bounds = [Cut(0), *cuts, *[Cut(chain.length)] * (len(cuts) % 2), Cut(chain.length)]
+        live = 1 << chain.result
+        for index in reversed(range(len(bounds) - 1)):
+            side, first, after = index % 2, bounds[index], bounds[index + 1]
+            segment = Segment(costs, side, live)
+            for position in reversed(range(first.position, after.position)):
+                segment.prepend(position)
+            live, group = segment.live, _operations(segment)
+            if side:
+                for sender, values, cut in ((1, segment.made & segment.kept, after), (0, segment.needs, first)):
+                    item = _payload(sender, values, costs.crossing(sender, values, cut.codec))
+                    group.insert(len(group) * sender, item)
+            groups.append(group)
+        start = Item("input", 0, chain.input, 0, (costs.ends, Effort()))
+        return chain, [start, *(item for group in reversed(groups) for item in group)]
+
+    def route(self, architecture: Architecture) -> Route:
+        return route_of(self.items(architecture)[1])
+
+    def cost(self, efforts: Sequence[Effort], transfers: tuple[Transfer, ...], conditions: Conditions) -> Cost:
+        """While the edge works or the link waits, the device draws its idle power."""
+        route = Route(efforts[0].seconds, efforts[1].seconds, transfers)
+        load, joules = route.load(conditions), 0.0
+        seconds = sum(load) + len(transfers) // 2 * conditions.round_trip
+        if self.power:
+            by_operation = efforts[0].joules - efforts[0].seconds * self.power.compute_watts
+            joules = load.joules(self.power, seconds) + by_operation
+        return Cost(seconds, joules, load)
+
+    def total(self, items: Sequence[Item], conditions: Conditions) -> Expectation:
+        efforts = [Effort(*map(sum, zip(*(item.efforts[side] for item in items), strict=True))) for side in (0, 1)]
+        cost = self.cost(efforts, route_of(items).transfers, conditions)
+        used = self.machines[: 1 + any(item.transfer for item in items)]
+        unmeasured = [machine.target.name for machine in used if not machine.table]
+        source = f"from the specification of {' and '.join(unmeasured)}" if unmeasured else "from the measured table"
+        has_sensor = bool(self.table and self.table.device and self.table.device.idle_watts)
+        basis = "estimated" if unmeasured else "predicted"
+        joules = cost.joules if self.power else None
+        return Expectation(
+            cost.seconds, joules, cost.load.throughput, basis, basis if has_sensor else "estimated", source
+        )
+
+    def expect(self, architecture: Architecture, conditions: Conditions) -> Expectation:
+        return self.total(self.items(architecture)[1], conditions)
+
+
+def route_of(items: Sequence[Item]) -> Route:
+    device, edge = (sum(item.efforts[side].seconds for item in items) for side in (0, 1))
+    return Route(device, edge, tuple(item.transfer for item in items if item.transfer))
+
+
+def _payload(sender: int, values: int, crossing: Crossing) -> Item:
+    return Item("communicate", sender, None, values, (crossing.device, crossing.edge), crossing.transfer)
+
+
+def _operations(segment: Segment) -> list[Item]:
+    chain, items, preparing = segment.costs.chain, [], segment.preparing()
+    for position in members(segment.made):
+        operation, reads = chain.architecture.ops[position], chain.links[position].reads
+        effort = segment.efforts.get(position, Effort())
+        if reads >> chain.input_edges & 1:
+            effort, preparing = effort.plus(preparing), Effort()
+        efforts = (Effort(), effort) if segment.side else (effort, Effort())
+        items.append(
+            Item(operation.method if operation.op == "sample" else operation.op, segment.side, position, reads, efforts)
+        )
+    return items
+
+
+class CostsFolder:
+    """Where one system's table, measurements and predictor are kept: `costs/DEVICE+EDGE`, unless it is named."""
+
+    def __init__(self, device: str, edge: str, path: Path | None = None) -> None:
+        self.device, self.edge = find_target(device), find_target(edge)
+        self.path = path or Path("costs", f"{file_name(self.device.name)}+{file_name(self.edge.name)}")
+        self.made = made_for(self.device, self.edge)
+        self._is_named = path is not None
+        self._options = ["--device", device, "--edge", edge, *(["--costs", str(path)] if path else [])]
+
+    def command(self, name: str) -> str:
+        """A command for this system, as the user would type it."""
+        return f"`gcodec {name} {shlex.join(self._options)}`"
+
+    def system(self, nodes: int | None = None, *, measured: bool = False) -> System:
+        """`measured` refuses to fall back on the specifications."""
+        file = self.path / TABLE
+        if not file.exists():
+            if measured or self._is_named:
+                raise GcodecError(f"there is no {file}; make it with {self.command('profile')}")
+            return System(self.device, self.edge, None, nodes)
+        try:
+            return System(self.device, self.edge, read_table(file, self.made), nodes)
+        except GcodecError as error:
+            raise GcodecError(f"{file}: {error}; renew it with {self.command('profile')}") from None
