@@ -81,11 +81,11 @@ HEAVY_END = (combine(512), combine(1024), pool("max"), combine(10))
 
 def test_a_knn_moves_when_its_input_is_smaller_than_its_table():
     source = make_source(points(1024), combine(2), knn(64), combine(4), aggregate("relative", "max"), *HEAVY_END)
-    mapped = best_mapping(source.architecture, SYSTEM, Conditions(10e6), keep_input_local=True).architecture
+    mapped = best_mapping(source.architecture, SYSTEM, Conditions(100e6), keep_input_local=True).architecture
     assert [op.op for op in mapped.ops[:3]] == ["combine", "communicate", "sample"]
     early = make_source(points(1024, 64), combine(2, id="small"), knn(64), connect("concat", "input"), combine(4),
                         aggregate("relative", "max"), combine(1024), *HEAVY_END)  # fmt: skip
-    mapped = best_mapping(early.architecture, SYSTEM, Conditions(10e6), keep_input_local=True).architecture
+    mapped = best_mapping(early.architecture, SYSTEM, Conditions(100e6), keep_input_local=True).architecture
     assert [op.op for op in mapped.ops[:5]] == ["combine", "connect", "combine", "communicate", "sample"]
     assert mapped.ops[4].source == "small"
 
