@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,13 +15,26 @@ from gcodec.targets.schema import Strict, quoted, validate
 
 Reduction = Literal["max", "min", "mean", "sum"]
 Part = Literal["source", "target", "relative", "distance"]
-Act = Literal["none", "relu", "leaky_relu"]
+ActName = Literal["none", "relu", "leaky_relu", "relu6", "elu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"]
+RowMethod = Literal["softmax", "log_softmax", "l2", "layer"]
 Codec = Literal["exact", "fp16", "int8"]
 Normalization = Literal["none", "unit_sphere", "unit_cube"]
 Axis = Literal["x", "y", "z"]
 
 Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
+
+LEAKY_SLOPE = 0.2
+
+
+@dataclass(frozen=True)
+class Leaky:
+    """A `leaky_relu` whose slope is not the default."""
+
+    slope: float
+
+
+Act = ActName | Leaky
 
 
 class _Input(Strict):
@@ -50,10 +64,22 @@ class GraphInput(_Input):
     text: TextInput | None = None
 
 
-class Layer(Strict):
+class _Linear(Strict):
     dim: Width
     norm: Literal["none", "batch"] = "none"
-    act: Act = "none"
+
+
+class Activated(Strict):
+    act: ActName = "none"
+    slope: float = Field(default=LEAKY_SLOPE, ge=-limits.SLOPE, le=limits.SLOPE)
+
+    @property
+    def activation(self) -> Act:
+        return self.act if self.slope == LEAKY_SLOPE else Leaky(self.slope)
+
+
+class Layer(Activated, _Linear):
+    pass
 
 
 class _Operation(Strict):
@@ -87,6 +113,25 @@ class Combine(_Operation, Layer):
     op: Literal["combine"]
 
 
+class Propagate(_Operation):
+    op: Literal["propagate"]
+    loop: bool = True
+
+
+class Scale(_Operation, Activated):
+    op: Literal["scale"]
+
+
+class Activate(_Operation, Activated):
+    op: Literal["activate"]
+    act: ActName
+
+
+class Normalize(_Operation):
+    op: Literal["normalize"]
+    method: RowMethod
+
+
 class Pool(_Operation):
     op: Literal["pool"]
     reduce: list[Reduction] = Field(min_length=1, max_length=limits.LIST_ITEMS)
@@ -94,7 +139,7 @@ class Pool(_Operation):
 
 class Connect(_Operation):
     op: Literal["connect"]
-    mode: Literal["identity", "concat", "add"] = "identity"
+    mode: Literal["identity", "concat", "add", "resume"] = "identity"
     sources: list[str] = Field(default=[], alias="from", max_length=limits.LIST_ITEMS)
 
 
@@ -105,7 +150,10 @@ class Communicate(_Operation):
 
 InputSpec = PointsInput | GraphInput
 Sample = Annotated[KnnSample | RandomSample, Field(discriminator="method")]
-Operation = Annotated[Sample | Aggregate | Combine | Pool | Connect | Communicate, Field(discriminator="op")]
+Operation = Annotated[
+    Sample | Aggregate | Propagate | Combine | Scale | Activate | Normalize | Pool | Connect | Communicate,
+    Field(discriminator="op"),
+]
 
 
 class Architecture(Strict):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gcodec.compiler import fused, ops
+from gcodec.compiler.arch import Act, Leaky
 from gcodec.compiler.ir import Node
 from gcodec.compiler.ops import Kind, Type
 from gcodec.compiler.plans import Plan, make_plans
@@ -82,14 +83,25 @@ def _summary(op: ops.Op) -> str:
         case ops.Transcode(codec=codec):
             words = [codec]
         case fused.Dense(act=act, pools=pools):
-            words = ["dense", act, f"pool {'+'.join(pools)}" if pools else ""]
+            words = ["dense", _act(act), f"pool {'+'.join(pools)}" if pools else ""]
+        case fused.Pointwise(scale=scale, act=act):
+            words = ["scale" if scale else "", _act(act)]
+        case ops.RowNorm(method=method):
+            words = [f"normalize {method}"]
+        case ops.DegreeScale(factor=factor):
+            words = [f"degrees {factor}"]
         case fused.Aggregate():
             terms = {op.neighbour: op.neighbour, "target": op.target, "distance": op.distance is not None}
             gathered = "+".join(str(term) for term, present in terms.items() if present)
-            words = [f"gather {gathered}", op.act, *(f"layer {len(layer.bias)}" for layer in op.layers), op.reduction]
+            layers = (f"layer {len(layer.bias)}" for layer in op.layers)
+            words = [f"gather {gathered}", _act(op.act), *layers, op.reduction]
         case _:
             words = [type(op).__name__.lower()]
     return ", ".join(word for word in words if word not in ("", "none"))
+
+
+def _act(act: Act) -> str:
+    return f"leaky_relu {act.slope:g}" if isinstance(act, Leaky) else act
 
 
 def _shape(value: Type) -> str:

@@ -119,7 +119,7 @@ class _Builder:
 
     def apply(self, operation_id: str, operation: arch.Operation) -> None:
         name = node_name(operation_id)
-        if operation.op in ("sample", "aggregate", "pool") and self.x.type.kind is Kind.POOLED:
+        if operation.op in ("sample", "aggregate", "propagate", "pool") and self.x.type.kind is Kind.POOLED:
             raise GcodecError(f"{operation.op} needs per-node features, but they are pooled; move it before the pool")
         match operation:
             case arch.KnnSample() | arch.RandomSample():
@@ -128,11 +128,28 @@ class _Builder:
                 self.x = self.aggregate(operation_id, operation)
             case arch.Combine():
                 self.x = self.layer(name, operation_id, operation, self.x)
+            case arch.Propagate():
+                self.x = self.propagate(name, operation)
+            case arch.Scale():
+                width = self.x.type.width
+                scale = ops.Scale(*(self.tensor(f"{operation_id}.{part}", (width,)) for part in ("weight", "bias")))
+                self.x = self.chain(name, {"scale": scale}, operation, self.x)
+            case arch.Activate(act="none"):
+                raise GcodecError('"act" is "none", which does nothing; name an activation, or remove this')
+            case arch.Activate():
+                self.x = self.chain(name, {}, operation, self.x)
+            case arch.Normalize():
+                self.x = self.emit(name, ops.RowNorm(operation.method), self.x)
             case arch.Pool():
                 self.x = self.emit(name, ops.Pool(tuple(operation.reduce)), self.x)
             case arch.Connect(mode="identity"):
                 if operation.sources:
-                    raise GcodecError('an identity takes no "from"; set "mode" to "concat" or "add"')
+                    raise GcodecError('an identity takes no "from"; set "mode" to "concat", "add" or "resume"')
+                return
+            case arch.Connect(mode="resume"):
+                if len(operation.sources) != 1:
+                    raise GcodecError('resume needs "from", a list of one earlier id')
+                self.x = self.earlier(operation.sources[0])
                 return
             case arch.Connect():
                 self.x = self.connect(name, operation)
@@ -156,15 +173,28 @@ class _Builder:
             raise GcodecError(f"{edges:,} edges are past the limit of {limits.EDGES:,}; lower k or input.nodes")
         return table
 
-    def aggregate(self, operation_id: str, operation: arch.Aggregate) -> Node:
+    def edges(self, verb: str) -> Node:
         if self.graph is None:
-            raise GcodecError('points have no edges to aggregate over; put a "sample" before this')
-        name = node_name(operation_id)
-        parts = {part: self.emit(f"{name}/{part}", ops.Message(part), self.x, self.graph) for part in operation.message}
+            raise GcodecError(f'points have no edges to {verb} over; put a "sample" before this')
+        return self.graph
+
+    def propagate(self, name: str, operation: arch.Propagate) -> Node:
+        graph, root = self.edges("propagate"), ops.DegreeScale("looped_root" if operation.loop else "root")
+        sent = self.emit(f"{name}/sent", root, self.x, graph)
+        message = self.emit(f"{name}/source", ops.Message("source"), sent, graph)
+        total = self.emit(f"{name}/sum", ops.Reduce("sum"), message, graph)
+        if operation.loop:
+            own = self.emit(f"{name}/own", ops.DegreeScale("added_loops"), sent, graph)
+            total = self.emit(f"{name}/looped", ops.Add(), total, own)
+        return self.emit(name, root, total, graph)
+
+    def aggregate(self, operation_id: str, operation: arch.Aggregate) -> Node:
+        name, graph = node_name(operation_id), self.edges("aggregate")
+        parts = {part: self.emit(f"{name}/{part}", ops.Message(part), self.x, graph) for part in operation.message}
         message = self.emit(f"{name}/message", ops.Concat(), *(parts[part] for part in operation.message))
         for position, layer in enumerate(operation.mlp):
             message = self.layer(f"{name}/mlp{position}", f"{operation_id}.mlp.{position}", layer, message)
-        return self.emit(name, ops.Reduce(operation.reduce), message, self.graph)
+        return self.emit(name, ops.Reduce(operation.reduce), message, graph)
 
     def layer(self, name: str, prefix: str, layer: arch.Layer, x: Node) -> Node:
         weight = self.tensor(f"{prefix}.weight", (layer.dim, x.type.width))
@@ -172,9 +202,14 @@ class _Builder:
         if layer.norm == "batch":
             names = ("weight", "bias", "running_mean", "running_var")
             chain["norm"] = ops.BatchNorm(*(self.tensor(f"{prefix}.norm.{part}", (layer.dim,)) for part in names))
-        if layer.act != "none":
-            chain["act"] = ops.Activation(layer.act)
-        *inner, (_, last) = chain.items()
+        return self.chain(name, chain, layer, x)
+
+    def chain(self, name: str, steps: dict[str, ops.Op], then: arch.Activated, x: Node) -> Node:
+        if then.act != "leaky_relu" and then.slope != arch.LEAKY_SLOPE:
+            raise GcodecError(f'"slope" is for "leaky_relu", not {quoted(then.act)}; remove it')
+        if then.act != "none":
+            steps["act"] = ops.Activation(then.activation)
+        *inner, (_, last) = steps.items()
         for role, op in inner:
             x = self.emit(f"{name}/{role}", op, x)
         return self.emit(name, last, x)

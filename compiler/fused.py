@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gcodec.compiler.arch import Act, Reduction
-from gcodec.compiler.ops import Array, Kind, Op, Type, require
+from gcodec.compiler.ops import Array, Kind, Op, Scale, Type, require
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,18 @@ class Dense(Op):
         width, depth = self.weight.shape
         require(sum(x.width for x in factors) == depth, "the weight must fit the inputs")
         return Type(Kind.POOLED, width * len(self.pools)) if self.pools else Type(factors[0].kind, width)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Op):
+    """`act(scale(x))`."""
+
+    scale: Scale | None
+    act: Act
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
+        return x
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,18 +3,21 @@
 A value is a matrix with a row for each node or for each edge, one pooled vector, or a graph.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from gcodec.compiler.arch import Act, Codec, Normalization, Part, Reduction
+from gcodec.compiler.arch import LEAKY_SLOPE, Act, Codec, Leaky, Normalization, Part, Reduction, RowMethod
 
 Array = NDArray[Any]
+DegreeFactor = Literal["root", "looped_root", "added_loops"]
 
-LEAKY_SLOPE = 0.2
-BATCH_NORM_EPSILON = 1e-5
+BATCH_NORM_EPSILON = LAYER_NORM_EPSILON = 1e-5
+L2_EPSILON = 1e-12
+GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 RANDOM_MULTIPLIER = 2654435761
 
 
@@ -163,6 +166,60 @@ class Activation(Op):
 
     def result(self, *inputs: Type) -> Type:
         (x,) = inputs
+        return x
+
+
+def slope_of(act: Act) -> float:
+    """Of a `leaky_relu`."""
+    return act.slope if isinstance(act, Leaky) else LEAKY_SLOPE
+
+
+def is_rectifier(act: Act) -> bool:
+    """Made of straight lines, and so cheap enough to apply inside a product's tile."""
+    return isinstance(act, Leaky) or act in ("none", "relu", "leaky_relu", "relu6")
+
+
+def keeps_order(act: Act) -> bool:
+    """Whether it can wait until after a maximum or a minimum."""
+    return act not in ("gelu", "gelu_tanh", "silu") and slope_of(act) >= 0
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Op):
+    """`x * weight + bias`, with a number of each for every column."""
+
+    weight: Array
+    bias: Array
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
+        require(len(self.weight) == len(self.bias) == x.width, "the weight and the bias must fit the input")
+        return x
+
+
+@dataclass(frozen=True)
+class RowNorm(Op):
+    method: RowMethod
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
+        require(x.kind in (Kind.NODE, Kind.POOLED), "only features can be normalised")
+        return x
+
+
+@dataclass(frozen=True)
+class DegreeScale(Op):
+    """Multiplies each node's row by a number that comes from its d edges in a graph, of which s are from itself.
+
+    `root` is 1 / √d, or 0 with no edges. Giving every node exactly one loop adds `added_loops`, 1 - s, to its edges,
+    and `looped_root` is then its `root`.
+    """
+
+    factor: DegreeFactor
+
+    def result(self, *inputs: Type) -> Type:
+        x, graph = inputs
+        require(x.kind is Kind.NODE and graph.is_graph, "scaling by degree needs per-node features and a graph")
         return x
 
 

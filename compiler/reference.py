@@ -1,12 +1,13 @@
 """The meaning of a model: its IR evaluated in float64 with NumPy."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from gcodec.compiler import ops
-from gcodec.compiler.arch import Normalization, Reduction
+from gcodec.compiler.arch import Act, Normalization, Reduction, RowMethod
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.ops import Array, Kind
 from gcodec.runtime.agreement import squared_distances
@@ -72,7 +73,15 @@ class _Run:
             case ops.BatchNorm(weight=weight, bias=bias, mean=mean, variance=variance):
                 return np.asarray((inputs[0] - mean) / np.sqrt(variance + ops.BATCH_NORM_EPSILON) * weight + bias)
             case ops.Activation(act=act):
-                return np.where(inputs[0] > 0, inputs[0], inputs[0] * (ops.LEAKY_SLOPE if act == "leaky_relu" else 0))
+                return _activated(inputs[0], act)
+            case ops.Scale(weight=weight, bias=bias):
+                return np.asarray(inputs[0] * weight + bias)
+            case ops.RowNorm(method=method):
+                return _normalized_rows(inputs[0], method)
+            case ops.DegreeScale(factor=factor):
+                return np.asarray(
+                    inputs[0] * _degree_factors(*self.edges(node.inputs[1]), len(self.x), factor)[:, None]
+                )
             case ops.Concat():
                 return np.concatenate(inputs, axis=-1)
             case ops.Add():
@@ -112,6 +121,47 @@ def _normalized(x: Array, normalize: Normalization) -> Array:
     offsets -= offsets.mean(axis=0)
     size = np.linalg.norm(offsets, axis=1).max() if normalize == "unit_sphere" else np.abs(offsets).max()
     return np.concatenate([offsets / (size or 1.0), x[:, 3:]], axis=1)
+
+
+def _activated(x: Array, act: Act) -> Array:
+    def sigmoid(value: Array) -> Array:
+        return np.asarray(np.exp(-np.logaddexp(0, -value)))
+
+    match act:
+        case "relu6":
+            return np.asarray(np.clip(x, 0, 6))
+        case "elu":
+            return np.where(x > 0, x, np.expm1(np.minimum(x, 0)))
+        case "gelu":
+            return np.asarray(x * np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2)
+        case "gelu_tanh":
+            return np.asarray(x * sigmoid(2 * ops.GELU_SCALE * (x + ops.GELU_CUBIC * x**3)))
+        case "silu":
+            return np.asarray(x * sigmoid(x))
+        case "sigmoid":
+            return sigmoid(x)
+        case "tanh":
+            return np.asarray(np.tanh(x))
+    return np.where(x > 0, x, x * (0 if act == "relu" else ops.slope_of(act)))
+
+
+def _normalized_rows(x: Array, method: RowMethod) -> Array:
+    if method == "l2":
+        return np.asarray(x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), ops.L2_EPSILON))
+    if method == "layer":
+        deviation = np.sqrt(x.var(axis=-1, keepdims=True) + ops.LAYER_NORM_EPSILON)
+        return np.asarray((x - x.mean(axis=-1, keepdims=True)) / deviation)
+    x = x - x.max(axis=-1, keepdims=True)
+    x = x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
+    return np.asarray(np.exp(x)) if method == "softmax" else x
+
+
+def _degree_factors(sources: Array, targets: Array, nodes: int, factor: ops.DegreeFactor) -> Array:
+    added = 1 - np.bincount(targets[sources == targets], minlength=nodes)
+    if factor == "added_loops":
+        return added
+    degrees = np.bincount(targets, minlength=nodes) + added * (factor == "looped_root")
+    return np.asarray((degrees > 0) / np.sqrt(np.maximum(degrees, 1)))
 
 
 def _nearest(x: Array, degree: int, loop: bool) -> Array:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gcodec.compiler import arch
+from gcodec.compiler.ops import keeps_order
 from gcodec.search.layers import Aggregate, BatchNorm, Layer
 from gcodec.search.model import GnnModel
 from gcodec.search.native import largest_rows, nearest_table
@@ -33,11 +34,16 @@ class HoistedModel(GnnModel):
         if "distance" not in module.parts:
             if not module.mlp:
                 return _separated(module, x, table)
-            if len(module.mlp) == 1 and reduction in ("max", "min"):
+            if len(module.mlp) == 1 and reduction in ("max", "min") and keeps_order(module.act):
                 return _hoisted(module, x, table)
         ends = x[:, None].expand(-1, table.shape[1], -1).flatten(0, 1), x.index_select(0, table.flatten())
         messages = module.message(*ends).unflatten(0, table.shape)
         return getattr(messages, {"max": "amax", "min": "amin"}.get(reduction, reduction))(1)  # type: ignore[no-any-return]
+
+    def propagate(self, x: Tensor, edge_index: Tensor, loop: bool) -> Tensor:
+        if edge_index.dtype == torch.int32:
+            edge_index = torch.stack([edge_index.flatten(), _rows(x).repeat_interleave(edge_index.shape[1])]).long()
+        return super().propagate(x, edge_index, loop)
 
     def pool(self, operation: arch.Pool, x: Tensor, batch: Tensor | None) -> Tensor:
         nodes = _common_size(x, batch)

@@ -1,18 +1,52 @@
 """The torch modules and functions behind an architecture's operations, `sample` apart."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import scatter
 
 from gcodec.compiler import arch
-from gcodec.compiler.ops import BATCH_NORM_EPSILON, LEAKY_SLOPE
+from gcodec.compiler.ops import BATCH_NORM_EPSILON, L2_EPSILON, LAYER_NORM_EPSILON, slope_of
 from gcodec.runtime.wire import STEPS
+
+_ACTIVATIONS: dict[arch.Act, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu6": functional.relu6,
+    "elu": functional.elu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def activate(x: Tensor, act: arch.Act, in_place: bool = False) -> Tensor:
+    if act in _ACTIVATIONS:
+        return _ACTIVATIONS[act](x)
+    if act == "relu":
+        return functional.relu(x, in_place)
+    return functional.leaky_relu(x, slope_of(act), in_place and slope_of(act) > 0)
+
+
+def normalize_rows(x: Tensor, method: arch.RowMethod) -> Tensor:
+    if method == "l2":
+        return functional.normalize(x, dim=-1, eps=L2_EPSILON)
+    if method == "layer":
+        return functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_EPSILON)
+    return x.softmax(-1) if method == "softmax" else x.log_softmax(-1)
+
+
+def propagate(x: Tensor, edge_index: Tensor, loop: bool) -> Tensor:
+    (sources, targets), weights = gcn_norm(edge_index, num_nodes=len(x), add_self_loops=loop, dtype=x.dtype)
+    return torch.zeros_like(x).index_add_(0, targets, x[sources] * weights[:, None])
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -42,15 +76,23 @@ class Layer(nn.Linear):
     def __init__(self, width: int, spec: arch.Layer) -> None:
         super().__init__(width, spec.dim)
         self.norm = BatchNorm(spec.dim) if spec.norm == "batch" else nn.Identity()
-        self.act = spec.act
+        self.act = spec.activation
 
     def forward(self, input: Tensor) -> Tensor:
         return self.activate(self.norm(super().forward(input)))
 
     def activate(self, x: Tensor) -> Tensor:
-        if self.act == "none":
-            return x
-        return functional.relu_(x) if self.act == "relu" else functional.leaky_relu_(x, LEAKY_SLOPE)
+        return activate(x, self.act, in_place=True)
+
+
+class Scale(nn.Module):
+    def __init__(self, width: int, spec: arch.Scale) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.act, self.out_features = spec.activation, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate(x * self.weight + self.bias, self.act, in_place=True)
 
 
 class Aggregate(MessagePassing):  # type: ignore[misc]
@@ -58,6 +100,7 @@ class Aggregate(MessagePassing):  # type: ignore[misc]
         super().__init__(aggr=spec.reduce)
         self.parts, self.reduction = tuple(spec.message), spec.reduce
         self.out_features = sum(1 if part == "distance" else width for part in self.parts)
+        self.act: arch.Act = spec.mlp[-1].activation if spec.mlp else "none"
         self.mlp = nn.Sequential()
         for layer in spec.mlp:
             self.mlp.append(Layer(self.out_features, layer))

@@ -19,7 +19,17 @@ from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.files import write_whole
-from gcodec.search.layers import Aggregate, Layer, normalize, pool, transcode
+from gcodec.search.layers import (
+    Aggregate,
+    Layer,
+    Scale,
+    activate,
+    normalize,
+    normalize_rows,
+    pool,
+    propagate,
+    transcode,
+)
 from gcodec.search.neighbours import knn_graph, random_graph
 from gcodec.targets.schema import quoted, suggestion
 
@@ -53,6 +63,10 @@ class GnnModel(nn.Module):
                     width = self._add(name, Aggregate(width, operation))
                 case arch.Combine():
                     width = self._add(name, Layer(width, operation))
+                case arch.Scale():
+                    self._add(name, Scale(width, operation))
+                case arch.Connect(mode="resume"):
+                    width = widths[operation.sources[0]]
                 case arch.Pool():
                     width *= len(operation.reduce)
                 case arch.Connect(mode="concat"):
@@ -60,7 +74,7 @@ class GnnModel(nn.Module):
             widths[name] = width
         self.width = width
 
-    def _add(self, operation_id: str, module: Layer | Aggregate) -> int:
+    def _add(self, operation_id: str, module: Layer | Scale | Aggregate) -> int:
         name = operation_id
         if "." in name or name.startswith("%") or hasattr(self, name):
             name = "%" + quote(name, safe="", errors="backslashreplace").replace(".", "%2E")
@@ -112,6 +126,17 @@ class GnnModel(nn.Module):
                     if value.pooled or self.architecture.input.kind == "graph":
                         x = functional.dropout(x, self.dropout, self.training)
                     value = _Value(self.get_submodule(self._module_names[name])(x), value.pooled, len(codecs))
+                case arch.Propagate(loop=loop):
+                    assert edge_index is not None
+                    value = _Value(self.propagate(read(value), edge_index, loop), False, len(codecs))
+                case arch.Scale():
+                    value = _Value(self.get_submodule(self._module_names[name])(read(value)), value.pooled, len(codecs))
+                case arch.Activate():
+                    value = _Value(activate(read(value), operation.activation), value.pooled, len(codecs))
+                case arch.Normalize(method=method):
+                    value = _Value(normalize_rows(read(value), method), value.pooled, len(codecs))
+                case arch.Connect(mode="resume"):
+                    value = earlier[operation.sources[0]]
                 case arch.Pool():
                     value = _Value(self.pool(operation, read(value), batch), True, len(codecs))
                 case arch.Connect(mode="concat" | "add"):
@@ -136,6 +161,9 @@ class GnnModel(nn.Module):
     def aggregate(self, module: Aggregate, x: Tensor, edge_index: Tensor) -> Tensor:
         reduced: Tensor = module(x, edge_index)
         return reduced
+
+    def propagate(self, x: Tensor, edge_index: Tensor, loop: bool) -> Tensor:
+        return propagate(x, edge_index, loop)
 
     def pool(self, operation: arch.Pool, x: Tensor, batch: Tensor | None) -> Tensor:
         return pool(x, batch, operation.reduce)

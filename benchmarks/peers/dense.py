@@ -15,6 +15,7 @@ from gcodec.compiler.passes import run_passes
 from gcodec.compiler.passes.fold_batch_norm import fold_batch_norm
 from gcodec.compiler.source import Source
 from gcodec.runtime.wire import STEPS
+from gcodec.search.layers import activate, normalize_rows
 from gcodec.search.neighbours import random_graph
 
 TREE_WIDTH = 8
@@ -71,7 +72,7 @@ class _Trace:
         self.nodes = graph.input.nodes
         self.value = cache(self._compute)
         self.gathered = cache(self._gathered)
-        self.degrees = cache(self._degrees)
+        self.degrees, self.degree_factors = cache(self._degrees), cache(self._degree_factors)
         self.reduced_sources = cache(self._reduced_sources)
 
     def _compute(self, node: Node) -> Tensor:
@@ -102,9 +103,19 @@ class _Trace:
                 return functional.linear(inputs[0], _tensor(weight), _tensor(bias) if bias.any() else None)
             case ops.Bias(bias=bias):
                 return inputs[0] + _tensor(bias)
-            case ops.Activation() as activation:
+            case ops.Scale(weight=weight, bias=bias):
+                return torch.addcmul(_tensor(bias), inputs[0], _tensor(weight))
+            case ops.RowNorm(method="layer"):
+                return functional.layer_norm(inputs[0], [node.type.width], eps=ops.LAYER_NORM_EPSILON)
+            case ops.RowNorm(method=method):
+                return normalize_rows(inputs[0], method)
+            case ops.DegreeScale(factor=factor):
+                return inputs[0] * self.degree_factors(node.inputs[1], factor)
+            case ops.Activation(act=act):
                 # Only a product or a sum is sure not to be a view of another value.
-                return _activated(inputs[0], activation, in_place=isinstance(node.inputs[0].op, ops.Linear | ops.Add))
+                x = node.inputs[0]
+                is_own = isinstance(x.op, ops.Linear | ops.Add) and self.graph.has_one_reader(x)
+                return activate(inputs[0], act, in_place=is_own)
             case ops.Concat():
                 return inputs[0] if len(inputs) == 1 else torch.cat(inputs, dim=-1)
             case ops.Add():
@@ -123,6 +134,18 @@ class _Trace:
                 step = ((inputs[0].amax(axis, keepdim=True) - low) / STEPS).clamp(min=1e-30)
                 return ((inputs[0] - low) / step).round() * step + low
         raise ValueError(f"{node.name}: the peers have no rule for {type(node.op).__name__}")
+
+    def _degree_factors(self, graph: Node, factor: ops.DegreeFactor) -> Tensor:
+        edges = self.value(graph)
+        if graph.type.kind is Kind.EDGE_LIST:
+            degrees = self.degrees(graph)
+            loops = self.x.new_zeros(self.nodes).scatter_add(0, edges[1], (edges[0] == edges[1]).float())[:, None]
+        else:
+            degrees = torch.tensor(float(graph.type.degree(self.nodes)))
+            loops = (edges == torch.arange(self.nodes)[:, None]).float().sum(dim=1, keepdim=True)
+        if factor == "root":
+            return degrees.clamp(max=1) * degrees.clamp(min=1).rsqrt()
+        return 1 - loops if factor == "added_loops" else (1 - loops + degrees).rsqrt()
 
     def _gathered(self, x: Node, table: Node) -> Tensor:
         if table.type.kind is Kind.EDGE_LIST:
@@ -164,8 +187,8 @@ class _Trace:
                     return self.reduced_sources(*message.inputs, reduction)
                 case ops.Message(part="relative"):
                     return self.reduced_sources(*message.inputs, reduction) - self.value(message.inputs[0])
-                case ops.Activation() as activation if reduction != "mean":
-                    return _activated(self._reduced(message.inputs[0], table, reduction), activation, in_place=False)
+                case ops.Activation(act=act) if reduction != "mean" and ops.keeps_order(act):
+                    return activate(self._reduced(message.inputs[0], table, reduction), act)
                 case ops.Bias(bias=bias):
                     return self._reduced(message.inputs[0], table, reduction) + _tensor(bias)
                 case ops.Add() if len(varying) == 1 or reduction == "mean":
@@ -180,12 +203,6 @@ def _tensor(array: Array) -> Tensor:
 def _along(x: Tensor, reduction: Reduction, dim: int) -> Tensor:
     reduced: Tensor = getattr(x, {"max": "amax", "min": "amin"}.get(reduction, reduction))(dim)
     return reduced
-
-
-def _activated(x: Tensor, activation: ops.Activation, in_place: bool) -> Tensor:
-    if activation.act == "relu":
-        return functional.relu(x, in_place)
-    return functional.leaky_relu(x, ops.LEAKY_SLOPE, in_place)
 
 
 def _normalized(x: Tensor, normalize: Normalization) -> Tensor:

@@ -17,6 +17,7 @@ from gcodec.compiler.native.kernels.edge_mlp import EdgeMlp
 from gcodec.compiler.native.kernels.graphs import CopyIndices, EdgeLengths, RandomTable, SortEdges
 from gcodec.compiler.native.kernels.ingest import PLACEMENT_NUMBERS, Ingest, Placement
 from gcodec.compiler.native.kernels.knn import Knn
+from gcodec.compiler.native.kernels.pointwise import DegreeScale, Pointwise, RowNorm
 from gcodec.compiler.native.kernels.pool import FinishPool, PoolBlocks, statistics_for
 from gcodec.compiler.native.kernels.rowwise import Center, Copy, SquaredNorms, Sum
 from gcodec.compiler.native.memory import Block, Weights
@@ -24,6 +25,7 @@ from gcodec.compiler.native.program import Given, Operand, PayloadField, Step, T
 from gcodec.compiler.ops import Array, Kind, Type
 from gcodec.compiler.partition import Partition
 from gcodec.compiler.plans import Plan
+from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.wire import Field
 from gcodec.targets.target import Target
 
@@ -160,12 +162,25 @@ class Lowering:
                 codes = Block("arena", field.size(self.bounds.nodes, self.bounds.edges))
                 self.encode(node.inputs[0], field, codes)
                 self.decode(node, field, codes)
+            case fused.Pointwise() | ops.RowNorm() | ops.DegreeScale() if target.gpu:
+                raise GcodecError(f"{node.name}: GPU targets cannot run this operation; use a CPU target for its side")
+            case fused.Pointwise(scale=scale, act=act):
+                rows = [self.row(node, scale.weight), self.row(node, scale.bias)] if scale else []
+                self.rowwise(node, Pointwise(target, width, is_pooled(node), bool(rows), act), after=rows)
+            case ops.RowNorm(method=method):
+                self.rowwise(node, RowNorm(target, width, is_pooled(node), method))
+            case ops.DegreeScale(factor=factor):
+                graph = node.inputs[1]
+                self.rowwise(node, DegreeScale(target, width, False, graph.type, factor), before=self.adjacency(graph))
             case fused.Dense() as op:
                 self.dense(node, op)
             case fused.Aggregate() as op:
                 self.aggregate(node, op)
             case _:
                 raise ops.IllegalGraph(f"{node.name}: no kernel runs {type(node.op).__name__}")
+
+    def rowwise(self, node: Node, kernel: Kernel, before: Sequence[Block] = (), after: Sequence[Block] = ()) -> None:
+        self.emit(node.name, kernel, *before, self.value(node.inputs[0]), *after, self.output(node))
 
     def join(self, node: Node, parts: Sequence[Node]) -> None:
         blocks, strides = zip(*(self.strided(part, self.value) for part in parts), strict=True)

@@ -8,9 +8,10 @@ import numpy as np
 from gcodec.compiler import ops
 from gcodec.compiler.arch import Part
 from gcodec.compiler.ir import Node
-from gcodec.compiler.onnx.builder import Builder, Tensor
+from gcodec.compiler.onnx.builder import FLOAT, Builder, Tensor
 from gcodec.compiler.onnx.edges import Edges, ListEdges, TableEdges
 from gcodec.compiler.onnx.features import centered, normalized, pooled, transcoded
+from gcodec.compiler.onnx.functions import activated, normalized_rows
 from gcodec.compiler.onnx.neighbours import nearest_table, random_table
 from gcodec.compiler.ops import Array, Kind
 
@@ -26,7 +27,7 @@ class Lowering:
     def __init__(self, build: Builder, node_count: Callable[[], Tensor]) -> None:
         self.build = build
         self.node_count = cache(node_count)
-        self.edges = cache(self._edges)
+        self.edges, self.degree_factors = cache(self._edges), cache(self._degree_factors)
         # Edge values that depend on the target alone, with their graph. They broadcast until a reader needs more.
         self.per_target: dict[Node, Edges] = {}
 
@@ -60,10 +61,14 @@ class Lowering:
             case ops.BatchNorm(weight=weight, bias=bias, mean=mean, variance=variance):
                 scale = build.constant(weight / np.sqrt(variance + ops.BATCH_NORM_EPSILON))
                 return self._shifted(build.op("Mul", self._shifted(inputs[0], -mean), scale), bias)
-            case ops.Activation(act="relu"):
-                return build.op("Relu", inputs[0])
-            case ops.Activation(act="leaky_relu"):
-                return build.op("LeakyRelu", inputs[0], alpha=ops.LEAKY_SLOPE)
+            case ops.Activation(act=act):
+                return activated(build, inputs[0], act)
+            case ops.Scale(weight=weight, bias=bias):
+                return self._shifted(build.op("Mul", inputs[0], build.constant(weight)), bias)
+            case ops.RowNorm(method=method):
+                return normalized_rows(build, inputs[0], method)
+            case ops.DegreeScale(factor=factor):
+                return build.op("Mul", inputs[0], self.degree_factors(node.inputs[1], factor))
             case ops.Concat():
                 return self._joined([self._in_full(value) for value in node.inputs])
             case ops.Add():
@@ -83,6 +88,18 @@ class Lowering:
         if graph.type.kind is Kind.EDGE_LIST:
             return ListEdges(self.build, tensor_name(graph), self.node_count())
         return TableEdges(self.build, tensor_name(graph), may_be_empty=bool(graph.type.excluded))
+
+    def _degree_factors(self, graph: Node, factor: ops.DegreeFactor) -> Tensor:
+        build, edges, one = self.build, self.edges(graph), self.build.constant(1)
+        indices = build.op("Unsqueeze", build.count_to(self.node_count()), [1])
+        is_loop = build.op("Cast", build.op("Equal", edges.at_sources(indices), edges.at_targets(indices)), to=FLOAT)
+        if factor == "added_loops":
+            return build.op("Sub", one, edges.reduce(is_loop, "sum"))
+        if factor == "looped_root":
+            degrees = build.op("Add", one, edges.reduce(build.op("Sub", one, is_loop), "sum"))
+        else:
+            degrees = edges.reduce(build.op("Max", one, is_loop), "sum")
+        return build.op("Div", build.op("Min", degrees, one), build.op("Sqrt", build.op("Max", degrees, one)))
 
     def _message(self, part: Part, x: Tensor, edges: Edges) -> Tensor:
         if part == "source":

@@ -9,6 +9,7 @@ from gcodec.compiler.passes.flatten_concats import flatten_concats
 from gcodec.compiler.passes.fold_batch_norm import fold_batch_norm
 from gcodec.compiler.passes.fuse_aggregates import fuse_aggregates
 from gcodec.compiler.passes.fuse_dense import fuse_dense
+from gcodec.compiler.passes.fuse_pointwise import fuse_pointwise
 from gcodec.compiler.passes.hoist_edge_layers import hoist_edge_layers
 from gcodec.compiler.passes.hoist_repeats import hoist_repeats
 from gcodec.compiler.passes.separate_messages import separate_messages
@@ -28,6 +29,7 @@ ALGEBRA: tuple[Pass, ...] = (
 FUSION: tuple[Pass, ...] = (
     center_features,
     fuse_dense,
+    fuse_pointwise,
     fuse_aggregates,
 )
 

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from gcodec.compiler.arch import Act, Part
-from gcodec.compiler.fused import Aggregate, EdgeLayer
+from gcodec.compiler.fused import Aggregate, EdgeLayer, Pointwise
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.ops import Activation, Add, Array, Bias, Linear, Message, Reduce
 from gcodec.compiler.passes.hoist_edge_layers import NARROW_INPUT
@@ -53,7 +53,10 @@ def _fused(node: Node, reduce: Reduce) -> Node:
         reduction=reduce.reduction,
     )
     order: tuple[Part, ...] = ("source", "relative", "target", "distance")
-    return node.become(op, edges, *(features[part] for part in order if part in features))
+    inputs = edges, *(features[part] for part in order if part in features)
+    if (layers[-1].act if layers else act) == "sigmoid":  # which leaves a row's padding at a half, for this to clear
+        return node.become(Pointwise(None, "none"), node.helper("padded", op, *inputs))
+    return node.become(op, *inputs)
 
 
 def _is_projection(product: Node) -> bool:

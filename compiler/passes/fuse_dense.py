@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gcodec.compiler.fused import Dense
 from gcodec.compiler.ir import Graph, Node
-from gcodec.compiler.ops import Activation, Add, Concat, Kind, Linear, Pool, Repeat
+from gcodec.compiler.ops import Activation, Add, Concat, Kind, Linear, Pool, Repeat, is_rectifier
 
 
 def fuse_dense(graph: Graph) -> Graph:
@@ -19,7 +19,7 @@ def fuse_dense(graph: Graph) -> Graph:
         if not (isinstance(first.op, Dense) and first.stage == node.stage and graph.has_one_reader(first)):
             return None
         match node, first.op:
-            case Node(op=Activation(act)), Dense(act="none", pools=()):
+            case Node(op=Activation(act)), Dense(act="none", pools=()) if is_rectifier(act):
                 return node.become(replace(first.op, act=act), *first.inputs)
             case Node(op=Pool(reductions)), Dense(pools=()):
                 return node.become(replace(first.op, pools=reductions), *first.inputs)

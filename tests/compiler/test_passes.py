@@ -16,9 +16,9 @@ def products(source, kind):
     return [n.op.weight.shape for n in rewritten.nodes if isinstance(n.op, ops.Linear) and n.type.kind is kind]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_every_pass_keeps_the_meaning(seed):
-    original = current = random_source(seed).graph
+    original = current = random_source(seed, extended=seed >= 200).graph
     runs = [(sample, trace(original, *sample)) for sample in trial_samples(original, 20, seed)]
     for rewrite in ALGEBRA:
         current = run_passes(current, [rewrite])

@@ -53,9 +53,9 @@ def run(model, data):
     return model(data.x, data.edge_index, data.batch).numpy()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_random_models_agree_with_the_reference_alone_and_in_a_batch(seed):
-    source = random_source(seed)
+    source = random_source(seed, extended=seed >= 60)
     model = loaded(source).double()
     samples = trial_samples(source.graph, 60, seed) + trial_samples(source.graph, 60, seed + 1)
     alone = [run(model, as_data(*sample)) for sample in samples]

@@ -13,6 +13,11 @@ from gcodec.compiler.weights import random_weights
 REDUCTIONS = ["max", "min", "mean", "sum"]
 PARTS = ["source", "target", "relative", "distance"]
 WIDTHS = [1, 2, 3, 5, 8, 13, 16, 17, 24, 33, 48, 70, 100]
+ACTIVATIONS = [
+    *({"act": act} for act in ("relu6", "elu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")),
+    *({"act": "leaky_relu", "slope": slope} for slope in (0.01, -0.5, 3)),
+]
+ROW_METHODS = ["softmax", "log_softmax", "l2", "layer"]
 
 
 def points(nodes, features=3, **keys):
@@ -60,15 +65,18 @@ def make_source(spec, *ops, seed=0, **keys):
     return Source(architecture, random_weights(weight_shapes(architecture), seed), trained=True)
 
 
-def random_source(seed):
-    """A valid model with up to ten operations."""
+def random_source(seed, extended=False):
+    """A valid model with up to ten operations. Only an `extended` one has those that imported models add."""
     random = np.random.default_rng(seed)
 
     def pick(choices):
         return choices[random.integers(len(choices))]
 
+    def activation():
+        return pick([{"act": "none"}, {"act": "relu"}, {"act": "leaky_relu"}, *ACTIVATIONS * extended])
+
     def layer():
-        return {"dim": pick(WIDTHS), "norm": pick(["none", "batch"]), "act": pick(["none", "relu", "leaky_relu"])}
+        return {"dim": pick(WIDTHS), "norm": pick(["none", "batch"]), **activation()}
 
     nodes, width = pick([7, 40, 130, 300]), pick([1, 3, 3, 4, 6, 11, 20, 37])
     normalize = pick(["none", "unit_sphere", "unit_cube"])
@@ -76,13 +84,25 @@ def random_source(seed):
     spec = graph(nodes, nodes * pick([1, 6]), width) if has_graph else points(nodes, width)
     ops, pooled, earlier = [], False, {"input": (width, False)}
     while len(ops) < 3 + seed % 8:
-        kind = pick(["sample", "aggregate", "aggregate", "combine", "combine", "pool", "connect", "communicate"])
-        if pooled and kind in ("sample", "aggregate", "pool"):
+        kinds = ["sample", "aggregate", "aggregate", "combine", "combine", "pool", "connect", "communicate"]
+        kind = pick(kinds + ["propagate", "scale", "activate", "normalize", "resume"] * extended)
+        if pooled and kind in ("sample", "aggregate", "propagate", "pool"):
             kind = pick(["combine", "connect"])
-        if kind == "sample" or (kind == "aggregate" and not has_graph):
+        if kind == "sample" or (kind in ("aggregate", "propagate") and not has_graph):
             k, has_graph = pick([1, 2, 5, 12, 20, 45]), True
             sampled = {"op": "sample", "method": "random", "k": k, "seed": int(random.integers(2**33))}
             op = pick([knn(k), knn(k), knn(k, loop=False), sampled])
+            if extended and op is not sampled:
+                op["from"] = pick([name for name, (_, is_pooled) in earlier.items() if not is_pooled])
+        elif kind == "propagate":
+            op = {"op": kind, "loop": pick([True, True, False])}
+        elif kind in ("scale", "activate"):
+            op = {"op": kind, **(activation() if kind == "scale" else pick(ACTIVATIONS))}
+        elif kind == "normalize":
+            op = {"op": kind, "method": pick(ROW_METHODS)}
+        elif kind == "resume":
+            op = connect("resume", pick(list(earlier)))
+            width, pooled = earlier[op["from"][0]]
         elif kind == "aggregate":
             parts = [str(part) for part in random.permutation(PARTS)[: pick([1, 1, 2, 2, 3, 4])]]
             op = aggregate(" ".join(parts), pick(REDUCTIONS), *(layer() for _ in range(pick([0, 0, 1, 1, 2, 3]))))
@@ -99,7 +119,7 @@ def random_source(seed):
             op = connect(mode, *(pick(addable if mode == "add" else list(earlier)) for _ in range(pick([1, 2]))))
             width += sum(earlier[name][0] for name in op["from"]) * (mode == "concat")
             pooled = pooled and all(earlier[name][1] for name in op["from"])
-        elif ops and ops[-1]["op"] == "communicate":
+        elif [op["op"] for op in ops if op.get("mode") != "resume"][-1:] == ["communicate"]:
             continue
         else:
             op = COMMUNICATE

@@ -22,7 +22,7 @@ from gcodec.compiler.native.kernels.script import (
     quotient,
     splat,
 )
-from gcodec.compiler.ops import Kind, Type
+from gcodec.compiler.ops import Kind, Type, keeps_order
 
 # A plain fp32 sum of this many terms is far inside the tolerance. Longer ones are summed in runs.
 _RUN = 256
@@ -152,8 +152,8 @@ class GatherReduce(EdgeKernel):
                 output.store(node * messages.stride + column, value)
 
     def reduce_node(self, messages: Messages, node: Expr, columns: Sequence[Expr]) -> list[Expr]:
-        # Adding a constant, rounding and both activations all keep order, so they can wait for an extreme.
-        picks_one = self.reduction in ("max", "min")
+        # Adding a constant, rounding and most activations keep order, so they can wait for an extreme.
+        picks_one = self.reduction in ("max", "min") and keeps_order(self.terms.act)
         subtracts_late = picks_one and not self.terms.distance
         first, degree = let(messages.graph.first_edge(node)), messages.graph.degree(node)
         own = None if subtracts_late else messages.own(node, columns)

@@ -12,6 +12,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from gcodec.compiler.arch import Act, Reduction
+from gcodec.compiler.native.kernels.functions import SMOOTH
 from gcodec.compiler.native.kernels.script import (
     Expr,
     Memory,
@@ -30,7 +31,7 @@ from gcodec.compiler.native.kernels.script import (
     splat,
     when,
 )
-from gcodec.compiler.ops import LEAKY_SLOPE, Type
+from gcodec.compiler.ops import Type, slope_of
 from gcodec.runtime.status import Status
 from gcodec.targets.target import Target
 
@@ -173,7 +174,15 @@ class Kernel(ABC):
         if act == "none":
             return value
         value, lanes = let(value), lanes_of(value)
-        return self.larger(value, splat(0.0, lanes) if act == "relu" else value * splat(LEAKY_SLOPE, lanes))
+        if isinstance(act, str) and act in SMOOTH:
+            return SMOOTH[act](value)
+        if act in ("relu", "relu6"):
+            value = self.larger(value, splat(0.0, lanes))
+            return value if act == "relu" else self.smaller(value, splat(6.0, lanes))
+        return (self.larger if slope_of(act) <= 1 else self.smaller)(value, value * splat(slope_of(act), lanes))
+
+    def square_root(self, value: Expr) -> Expr:
+        return intrinsic("sqrt", value)
 
     def combine(self, reduction: Reduction, a: Expr, b: Expr) -> Expr:
         return self.larger(a, b) if reduction == "max" else self.smaller(a, b) if reduction == "min" else a + b
