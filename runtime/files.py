@@ -34,6 +34,12 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def cache_folder() -> Path:
+    """For what is slow to make, and can be made again."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (which never raises)
+    return Path(os.environ.get("GCODEC_CACHE") or Path(home, "gcodec"))
+
+
 def file_name(text: str) -> str:
     """A user's text as one harmless part of a path."""
     return re.sub(r"[^\w-]+", "_", text).lstrip("-")[:50] or "_"

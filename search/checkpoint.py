@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import write_whole
+from gcodec.search.telling import Spent
 from gcodec.search.trainer import Score, Trainer
 
 _FORMAT = 1
@@ -24,6 +25,7 @@ class Progress:
     best_epoch: int = 0
     best_score: Score | None = None
     best: dict[str, Tensor] = field(default_factory=dict)
+    spent: Spent = field(default_factory=Spent)
 
 
 def save_checkpoint(path: Path, trainer: Trainer, progress: Progress) -> None:
@@ -54,6 +56,6 @@ def load_checkpoint(path: Path, trainer: Trainer, identity: dict[str, object]) -
         state = {int(index): values for index, values in groups.items()}
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
         score = saved["best_score"] and Score(*saved["best_score"])
-        return Progress(identity, saved["epochs"], saved["best_epoch"], score, best)
+        return Progress(identity, saved["epochs"], saved["best_epoch"], score, best, Spent(*saved.get("spent", ())))
     except (SafetensorError, KeyError, ValueError, RuntimeError):
         raise GcodecError(f"{path} is damaged, or is not a checkpoint of gcodec's; pass --restart") from None

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,13 +38,18 @@ class Trainer(nn.Module):
     """With `words`, the first values of a trainable table, an example's `x` holds rows of that table."""
 
     def __init__(
-        self, architecture: Architecture, recipe: Recipe, device: torch.device, words: Array | None = None
+        self,
+        architecture: Architecture,
+        recipe: Recipe,
+        device: torch.device,
+        words: Array | None = None,
+        make_model: Callable[[Architecture, float], HoistedModel] = HoistedModel,
     ) -> None:
         super().__init__()
         _keep_freed_memory()
         torch.manual_seed(recipe.seed)
         self.recipe, self.device, self.input = recipe, device, architecture.input
-        self.model = HoistedModel(architecture, recipe.dropout)
+        self.model = make_model(architecture, recipe.dropout)
         self.words = None if words is None else nn.Parameter(torch.tensor(words), not recipe.freeze_vectors)
         self.to(device)
         groups = [{"params": list(self.model.parameters())}, {"params": [] if self.words is None else [self.words]}]
@@ -61,7 +66,8 @@ class Trainer(nn.Module):
         """Gives the mean loss. `advance` is told how much of the epoch is done."""
         random = np.random.default_rng([self.recipe.seed, epoch])
         torch.manual_seed(int(random.integers(2**63)))
-        nodes = self._begin(epoch, training=True)
+        nodes = self.nodes_in(epoch)
+        self._begin(nodes, training=True)
         # Batches of nearly one size, since a last one of two or three samples would upset the batch norms.
         batches = np.array_split(random.permutation(len(examples)), math.ceil(len(examples) / self.recipe.batch_size))
         total = 0.0
@@ -83,31 +89,34 @@ class Trainer(nn.Module):
         return total / len(batches)
 
     @torch.no_grad()
-    def score(self, examples: Sequence[Example], epoch: int) -> Score:
-        nodes, size = self._begin(epoch, training=False), self.recipe.batch_size
+    def score(self, examples: Sequence[Example], nodes: int) -> Score:
+        """On at most that many nodes of each example."""
+        self._begin(nodes, training=False)
         results = []
-        for start in range(0, len(examples), size):
-            chosen = [subset(example, kept_rows(len(example.x), nodes)) for example in examples[start : start + size]]
-            batch = collate(chosen, self.device)
-            scores = self.model.operate(self._features(batch), batch.edge_index, batch.graph)
+        for batch in self._batches(examples, nodes):
+            scores = self.model.operate(self._features(batch, drop=False), batch.edge_index, batch.graph)
             results.append((scores[batch.y != UNLABELLED], batch.y[batch.y != UNLABELLED]))
         scores, y = map(torch.cat, zip(*results, strict=True))
         loss = functional.cross_entropy(scores, y, label_smoothing=self.recipe.label_smoothing)
         return Score(float(loss), float((scores.argmax(1) == y).float().mean()))
 
-    def _begin(self, epoch: int, training: bool) -> int:
-        self.train(training)
-        self.model.density = self.nodes_in(epoch) / self.input.nodes
-        return self.nodes_in(epoch)
+    def _batches(self, examples: Sequence[Example], nodes: int) -> Iterator[Batch]:
+        for start in range(0, len(examples), self.recipe.batch_size):
+            chosen = examples[start : start + self.recipe.batch_size]
+            yield collate([subset(example, kept_rows(len(example.x), nodes)) for example in chosen], self.device)
 
-    def _features(self, batch: Batch) -> Tensor:
+    def _begin(self, nodes: int, training: bool) -> None:
+        self.train(training)
+        self.model.density = nodes / self.input.nodes
+
+    def _features(self, batch: Batch, drop: bool) -> Tensor:
         if self.words is None:
             return normalize(batch.x, batch.graph, self.input.normalize)
-        kept = functional.dropout(self.words.new_ones(len(batch.x), 1), _WORD_DROPOUT, self.training)
+        kept = functional.dropout(self.words.new_ones(len(batch.x), 1), _WORD_DROPOUT, drop)
         return functional.embedding(batch.x, self.words) * kept
 
     def _loss(self, batch: Batch, may_graft: bool) -> Tensor:
-        x, is_labelled, graphs = self._features(batch), batch.y != UNLABELLED, int(batch.graph[-1]) + 1
+        x, is_labelled, graphs = self._features(batch, drop=True), batch.y != UNLABELLED, int(batch.graph[-1]) + 1
         targets = functional.one_hot(batch.y[is_labelled], self.model.width).to(x.dtype)
         if self.recipe.augment and self.input.kind == "points" and self.input.normalize != "none":
             x = stretched(x, batch.graph)

@@ -130,7 +130,7 @@ def _run_epoch(
     """The best epoch is the one with the least validation loss, of those on whole samples."""
     epoch, epochs, start = progress.epochs, trainer.recipe.epochs, time.monotonic()
     loss = trainer.fit_epoch(task.train, epoch, lambda share: advance((epoch + share) / epochs))
-    score = trainer.score(task.validation, epoch) if task.validation else None
+    score = trainer.score(task.validation, trainer.nodes_in(epoch)) if task.validation else None
     is_whole = trainer.nodes_in(epoch) == task.architecture.input.nodes
     progress.epochs += 1
     if is_whole and (score is None or progress.best_score is None or score.loss < progress.best_score.loss):

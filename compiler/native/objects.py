@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import cache
@@ -12,7 +11,7 @@ import tvm
 
 from gcodec.compiler.native.kernels.base import Function, Kernel
 from gcodec.compiler.native.scripts import generate_code
-from gcodec.runtime.files import write_whole
+from gcodec.runtime.files import cache_folder, write_whole
 from gcodec.targets.target import Target
 
 
@@ -26,7 +25,7 @@ def machine_code(function: Function, target: Target) -> tvm.runtime.Module:
 def write_object(kernel: Kernel, folder: Path, workers: Executor) -> Future[Function]:
     """Makes `<symbol>.o` in the folder. LLVM works without the GIL, so Python can generate the next meanwhile."""
     symbol = f"{type(kernel).__name__}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]}"
-    kept, output = _cache_folder() / symbol, folder / f"{symbol}.o"
+    kept, output = cache_folder() / "kernels" / _generators() / symbol, folder / f"{symbol}.o"
     with suppress(OSError):
         digest, _, entry = kept.read_bytes().partition(b"\n")
         if digest == _digest(entry):
@@ -50,11 +49,6 @@ def _compile(function: Function, target: Target, output: Path, kept: Path) -> Fu
 
 def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
-
-
-def _cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (which never raises)
-    return Path(os.environ.get("GCODEC_CACHE") or Path(home, "gcodec"), "kernels", _generators())
 
 
 @cache

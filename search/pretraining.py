@@ -1,0 +1,79 @@
+"""Trains a data set's supernet once, and keeps it for every later search of that data and space."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import cache_folder
+from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
+from gcodec.search.problem import Problem
+from gcodec.search.recipe import make_recipe
+from gcodec.search.supernet import SupernetTrainer
+from gcodec.search.telling import Advance, Say, Spent
+
+_EPOCHS = {"points": 50, "graph": 200, "text": 30}
+_DROPOUT = {"points": 0.2, "graph": 0.1, "text": 0.3}
+# The settings that make the data what it is. The rest of a user's recipe is for the finalists.
+_DATA_SETTINGS = ("validation", "vectors", "vocabulary")
+
+
+class Pretrained(NamedTuple):
+    trainer: SupernetTrainer
+    path: Path
+    spent: Spent
+
+
+def pretrain(
+    problem: Problem, settings: dict[str, Any], epochs: int | None, device: torch.device, say: Say, advance: Advance
+) -> Pretrained:
+    """Goes on from what is kept, so a finished supernet is only loaded."""
+    task, kind = problem.task, problem.kind
+    own = {"epochs": epochs or _EPOCHS[kind], "dropout": _DROPOUT[kind]}
+    # Given vectors stay as they are, or so many epochs would learn the training sentences by heart.
+    own |= {"freeze_vectors": bool(settings.get("vectors")), "learning_rate": 3e-3 if kind == "points" else 1e-3}
+    recipe = make_recipe(kind, {key: settings.get(key) for key in _DATA_SETTINGS} | own)
+    identity = {"space": problem.space.file.model_dump(), "input": problem.input.model_dump(), "data": task.digest()}
+    identity |= recipe.model_dump()
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    path = cache_folder() / "supernets" / f"{name}.safetensors"
+    trainer = SupernetTrainer(problem.space, task.architecture, recipe, device, task.vectors)
+    try:
+        progress = load_checkpoint(path, trainer, identity) if path.exists() else Progress(identity)
+    except GcodecError:
+        raise GcodecError(f"the supernet {path} is damaged; delete it, and it will be trained again") from None
+    if progress.epochs == recipe.epochs:
+        say(f"Reusing the supernet {path}")
+    else:
+        resumed = f", resuming after epoch {progress.epochs}" * bool(progress.epochs)
+        say(f"Training the supernet on {len(task.train):,} samples, on {device}{resumed}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while progress.epochs < recipe.epochs:
+        start = Spent.now()
+        with quick_products():
+            loss = trainer.fit_epoch(
+                task.train, progress.epochs, lambda share: advance((progress.epochs + share) / recipe.epochs)
+            )
+        progress.epochs += 1
+        progress.spent = progress.spent.plus(start.elapsed())
+        if progress.epochs == recipe.epochs:
+            trainer.optimizer.state.clear()  # two thirds of the file
+        save_checkpoint(path, trainer, progress)
+        say(f"supernet epoch {progress.epochs}/{recipe.epochs}: loss {loss:.4f}, {start.elapsed().wall:.1f} s")
+    return Pretrained(trainer, path, progress.spent)
+
+
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """Lets torch round matrix products more coarsely, which on a CPU also takes them from MKL to the faster oneDNN."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,111 @@
+"""One set of weights that every architecture of a space shares, so that a candidate is scored without training it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gcodec.compiler.arch import Architecture, Pool
+from gcodec.compiler.ops import Array
+from gcodec.search.data.dataset import Example
+from gcodec.search.hoisted import HoistedModel
+from gcodec.search.layers import BatchNorm
+from gcodec.search.recipe import Recipe
+from gcodec.search.sharing import shared_layers
+from gcodec.search.space import Space
+from gcodec.search.trainer import Score, Trainer
+
+# The designs whose layers decide which blocks exist. A block that none of them uses would hardly be trained.
+_CENSUS = 3000
+_USUAL_WIDTH = 128
+_THIN_NODES, _LATE_NODES, _LATE_SHARE = 128, 256, 0.15
+_CALIBRATION_SAMPLES = 128
+
+
+class Supernet(HoistedModel):
+    """Runs `chosen` or, if there is none, a new random architecture at each call. It has no layers of its own."""
+
+    def __init__(self, space: Space, like: Architecture, dropout: float) -> None:
+        """`like` gives the input and the labels."""
+        super().__init__(Architecture(input=like.input, ops=[Pool(op="pool", reduce=["max"])]), dropout)
+        self.space, self.width = space, len(like.labels or ())
+        self.chosen: HoistedModel | None = None
+        random, dims, shapes = np.random.default_rng(0), dict[str, int](), dict[str, tuple[int, int]]()
+        for _ in range(_CENSUS):
+            for layer in shared_layers(space.sample(random, like.input, self.width)):
+                dims[layer.key] = max(dims.get(layer.key, 0), layer.dim)
+                for key, width in layer.blocks:
+                    rows, columns = shapes.get(key, (0, 0))
+                    shapes[key] = max(rows, layer.dim), max(columns, width)
+        bound = _USUAL_WIDTH**-0.5
+        self.blocks = nn.ParameterDict({key: torch.empty(size).uniform_(-bound, bound) for key, size in shapes.items()})
+        # Each layer's bias, and its norm's weight less one and bias.
+        self.rows = nn.ParameterDict({key: torch.zeros(3, dim) for key, dim in dims.items()})
+
+    def subnet(self, architecture: Architecture) -> HoistedModel:
+        """Its weights are computed from the shared ones, and its batch statistics are its own."""
+        with torch.device("meta"):
+            model = HoistedModel(architecture, self.dropout)
+        for shared in shared_layers(architecture):
+            layer, dim = model.get_submodule(shared.prefix), shared.dim
+            weight = torch.cat([self._slice(self.blocks, key, dim, width) for key, width in shared.blocks], dim=1)
+            bias, scale, shift = self._slice(self.rows, shared.key, 3, dim)
+            _replace(layer, weight=weight * math.sqrt(_USUAL_WIDTH / weight.shape[1]), bias=bias)
+            if isinstance(layer.norm, BatchNorm):
+                statistics = {"running_mean": bias.new_zeros(dim), "running_var": bias.new_ones(dim)}
+                _replace(layer.norm, weight=1 + scale, bias=shift, num_batches_tracked=None, **statistics)
+        return model
+
+    def operate(self, x: Tensor, edge_index: Tensor | None, batch: Tensor | None) -> Tensor:
+        spec, model = self.architecture.input, self.chosen
+        if model is None:
+            random = np.random.default_rng(int(torch.randint(2**62, ())))
+            model = self.subnet(self.space.sample(random, spec, self.width))
+        model.density = min(self.density * spec.nodes / model.architecture.input.nodes, 1.0)
+        return model.train(self.training).operate(x, edge_index, batch)
+
+    def _slice(self, table: nn.ParameterDict, key: str, rows: int, columns: int) -> Tensor:
+        if key not in table:
+            return self.precision.new_zeros(rows, columns)
+        block = table[key][:rows, :columns]
+        return functional.pad(block, (0, columns - block.shape[1], 0, rows - block.shape[0]))
+
+
+def _replace(module: nn.Module, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        delattr(module, name)
+        setattr(module, name, tensor)
+
+
+class SupernetTrainer(Trainer):
+    model: Supernet
+
+    def __init__(
+        self, space: Space, like: Architecture, recipe: Recipe, device: torch.device, words: Array | None
+    ) -> None:
+        super().__init__(like, recipe, device, words, lambda *arguments: Supernet(space, *arguments))
+
+    def nodes_in(self, epoch: int) -> int:
+        if self.input.kind == "graph":
+            return self.input.nodes
+        return min(self.input.nodes, _THIN_NODES if epoch < (1 - _LATE_SHARE) * self.recipe.epochs else _LATE_NODES)
+
+    @torch.no_grad()
+    def judge(self, architecture: Architecture, train: Sequence[Example], validation: Sequence[Example]) -> Score:
+        """Scores a candidate on its own point count, with batch statistics measured for it on some training samples."""
+        model = self.model.chosen = self.model.subnet(architecture)
+        nodes, norms = architecture.input.nodes, [x for x in model.modules() if isinstance(x, BatchNorm)]
+        members = np.random.default_rng(0).permutation(len(train))[: _CALIBRATION_SAMPLES if norms else 0]
+        model.dropout = 0.0
+        try:
+            self._begin(nodes, training=True)
+            for count, batch in enumerate(self._batches([train[index] for index in members], nodes), 1):
+                for norm in norms:
+                    norm.momentum = 1 / count  # a plain mean over the batches
+                self.model.operate(self._features(batch, drop=False), batch.edge_index, batch.graph)
+            return self.score(validation, nodes)
+        finally:
+            self.model.chosen = None
