@@ -38,8 +38,9 @@ def pretrain(
     # Given vectors stay as they are, or so many epochs would learn the training sentences by heart.
     own |= {"freeze_vectors": bool(settings.get("vectors")), "learning_rate": 3e-3 if kind == "points" else 1e-3}
     recipe = make_recipe(kind, {key: settings.get(key) for key in _DATA_SETTINGS} | own)
-    identity = {"space": problem.space.file.model_dump(), "input": problem.input.model_dump(), "data": task.digest()}
-    identity |= recipe.model_dump()
+    parts = {"space": problem.space.file, "input": problem.input, "recipe": recipe}
+    identity: dict[str, object] = {key: part.model_dump(exclude_defaults=True) for key, part in parts.items()}
+    identity["data"] = task.digest()
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
     path = cache_folder() / "supernets" / f"{name}.safetensors"
     trainer = SupernetTrainer(problem.space, task.architecture, recipe, device, task.vectors)

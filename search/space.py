@@ -72,7 +72,7 @@ class _SpaceFile(Strict):
     heads: list[Annotated[list[arch.Width], Field(max_length=8)]] = Field(default=[[]], min_length=1)
     widest: arch.Width = 1024
     norm: Literal["none", "batch"] = "batch"
-    act: arch.Act = "relu"
+    act: arch.ActName = "relu"
     word_features: arch.Width = 256
     choices: list[_Table] = Field(min_length=1, max_length=limits.LIST_ITEMS)
 
