@@ -1,14 +1,13 @@
 """The workstation's commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
-import json
-import shlex
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gcodec.cli import learning
+from gcodec.cli import compiling, inspecting, learning, measuring
+from gcodec.cli.systems import RemotePython, SshConfig
 from gcodec.runtime import commands
 
 app = typer.Typer(
@@ -19,10 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_TARGET_HELP = "a name from `gcodec targets`, or a TOML file"
 _RemoteFolder = Annotated[str, typer.Option("--dir", help="gcodec's folder on each machine, from the user's home")]
-_RemotePython = Annotated[str, typer.Option(help="each machine's Python")]
-_SshConfig = Annotated[Path | None, typer.Option(metavar="FILE", help="in place of ~/.ssh/config")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,45 +34,8 @@ def _main(
     """Compiles graph neural networks to run across a small device and an edge server."""
 
 
-@app.command("compile")
-def compile_(
-    architecture: Annotated[Path, typer.Argument(metavar="ARCH", help="an arch.json")],
-    device: Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)],
-    edge: Annotated[str, typer.Option(metavar="TARGET", help=_TARGET_HELP)],
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="default: build/NAME")] = None,
-    authority: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="share this authority's credentials (default: the bundle's own)")
-    ] = None,
-    no_fallback: Annotated[bool, typer.Option("--no-fallback", help="keep the edge's weights off the device")] = False,
-) -> None:
-    """Compile an architecture into a bundle."""
-    from gcodec.cli import show
-    from gcodec.compiler.source import read_source
-    from gcodec.runtime.files import file_name
-    from gcodec.runtime.manifest import Side
-    from gcodec.targets.target import find_target
-
-    targets = find_target(device), find_target(edge)
-    source = read_source(architecture)
-    folder = output or Path("build", file_name(source.name))
-
-    from gcodec.compiler.bundle.write import compile_bundle  # loads TVM, so only once the inputs are known to be good
-
-    compile_bundle(source, *targets, folder, fallback=not no_fallback, authority=authority, say=show.line)
-    show.compiled(Side(folder / "device").manifest["models"][0], targets, shlex.quote(str(folder)))
-
-
-@app.command()
-def inspect(
-    path: Annotated[Path, typer.Argument(metavar="ARCH|BUNDLE", help="an arch.json, or a bundle's folder")],
-    as_json: Annotated[bool, typer.Option("--json", help="print one JSON object")] = False,
-) -> None:
-    """Show the graph, each side's operations, and what crosses each cut."""
-    from gcodec.cli import show
-    from gcodec.compiler.describe import describe_path
-
-    model = describe_path(path)
-    print(json.dumps(model)) if as_json else show.model(model)
+app.command("compile")(compiling.compile_)
+app.command()(inspecting.inspect)
 
 
 @app.command()
@@ -107,8 +66,8 @@ def deploy(
     rollback: Annotated[bool, typer.Option("--rollback", help="go back to the version before")] = False,
     name: Annotated[str | None, typer.Option(help="what the machines call it (default: the model's name)")] = None,
     folder: _RemoteFolder = "gcodec",
-    python: _RemotePython = "python3",
-    ssh_config: _SshConfig = None,
+    python: RemotePython = "python3",
+    ssh_config: SshConfig = None,
 ) -> None:
     """Copy a bundle to its machines over ssh, test it there, and switch to it."""
     from gcodec.cli import show
@@ -125,8 +84,8 @@ def revoke(
     device: Annotated[str, typer.Argument(help="its name in the server's log: USER@HOST as deployed, or `device`")],
     edge: Annotated[str | None, typer.Option(metavar="USER@HOST", help="the deployed server to tell")] = None,
     folder: _RemoteFolder = "gcodec",
-    python: _RemotePython = "python3",
-    ssh_config: _SshConfig = None,
+    python: RemotePython = "python3",
+    ssh_config: SshConfig = None,
 ) -> None:
     """Shut one device out of the edge."""
     from gcodec.cli import show
@@ -145,6 +104,8 @@ def targets() -> None:
     show.targets({name: find_target(name) for name in builtin_names()})
 
 
+app.command()(measuring.profile)
+app.add_typer(measuring.predictor, name="predictor")
 app.command()(learning.train)
 app.command("eval")(learning.evaluate)
 

@@ -22,7 +22,7 @@ _CHECKS = {
 }
 
 
-def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
+def partitions(model: Description, sides: Sequence[Target]) -> None:
     _headline(model)
     partitions = model["plans"][0]["partitions"]
     for index, part in enumerate(partitions):
@@ -30,9 +30,13 @@ def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
         if index + 1 < len(partitions):
             line(f"    {_crossing(part)}")
     if any(part["sends_input"] for part in partitions[::2]):
-        line("  The raw input crosses the link, so the edge can read it. To keep it on the device, cut after a layer.")
+        line("  The raw input crosses the link, so the edge can read it. --map with --keep-input-local avoids that.")
     if len(partitions) > 1 and len(model["plans"]) == 1:
         line("  The device has no fallback, so it cannot answer without the edge.")
+
+
+def next_steps(model: Description, folder: str) -> None:
+    partitions = model["plans"][0]["partitions"]
     line(f"Wrote {folder}. Next:")
     line(f"  gcodec verify {folder}")
     action = "run cloud.ply" if model["input"]["kind"] == "points" else "run graph.npz"
@@ -42,7 +46,7 @@ def compiled(model: Description, sides: Sequence[Target], folder: str) -> None:
         line(f"  copy {folder}/edge to the server, then:    python3 edge/gcodec.pyz serve")
         action += " --edge SERVER:7447"
     else:
-        line("  the architecture has no communicate, so it all runs on the device and needs no server")
+        line("  there is no cut, so it all runs on the device and needs no server")
     line(f"  copy {folder}/device to the device, then:  python3 device/gcodec.pyz {action}")
     line(f"  or over ssh:  gcodec deploy {folder} --device USER@DEVICE{' --edge USER@SERVER' * (len(partitions) > 1)}")
 
@@ -64,12 +68,12 @@ def model(model: Description) -> None:
     for index, part in enumerate(partitions):
         line(f"\npartition {index}, on the {part['side']}: {_operations(part)}")
         rows = [(node["name"], node["op"], ", ".join(node["reads"]), node["shape"]) for node in part["graph"]]
-        _table(("value", "operation", "reads", "shape"), rows)
+        table(("value", "operation", "reads", "shape"), rows)
         if index + 1 < len(partitions):
             line(f"\ncut {index}: {_crossing(part)}")
             sizes, fields = (bounds["nodes"], bounds["edges"]), [Field(**field) for field in part["sent"]]
             rows = [(x.name, str(list(x.shape(*sizes))), x.dtype, f"{x.size(*sizes):,}") for x in fields]
-            _table(("value", "shape", "type", "bytes"), rows)
+            table(("value", "shape", "type", "bytes"), rows)
 
 
 def targets(targets: Mapping[str, Target]) -> None:
@@ -82,7 +86,7 @@ def targets(targets: Mapping[str, Target]) -> None:
         )
         for name, target in targets.items()
     ]
-    _table(("target", "instructions", "tested", "machine"), rows)
+    table(("target", "instructions", "tested", "machine"), rows)
     line("\nNo ARM or GPU code has been run or timed on its hardware; `gcodec.pyz verify` checks a bundle there.")
     line("For another machine, give the path of your own TOML file; docs/targets.md lists its keys.")
 
@@ -110,13 +114,13 @@ def line(text: str) -> None:
     print("\n".join(map(printable, text.split("\n", 1) if text.startswith("\n") else [text])), flush=True)
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(box=None, pad_edge=False)
     for header in headers:
-        table.add_column(header, overflow="fold")
+        grid.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
-    if table.rows:
+        grid.add_row(*map(Text, row))
+    if grid.rows:
         console = Console()
         console.width = console.width if console.is_terminal else 160
-        console.print(Padding.indent(table, 2))
+        console.print(Padding.indent(grid, 2))

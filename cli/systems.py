@@ -30,7 +30,7 @@ def link_conditions(system: "System", bandwidth: str | None, rtt: str | None) ->
     """The link as it is given, or else profiled, or else assumed; and words that say which."""
     from gcodec.runtime.cost import Conditions
 
-    link = system.table and system.table.link
+    link = system.link
     if bandwidth is not None:
         rate, rate_basis = parse_bandwidth(bandwidth), ""
     elif link and not link.is_loopback:

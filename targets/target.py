@@ -84,7 +84,19 @@ def find_target(name: str) -> Target:
 
 def host_isa() -> Isa:
     """The newest instruction set that this process can use."""
-    return newest_isa(process_machine(), set(Path("/proc/cpuinfo").read_text().split()))
+    return newest_isa(process_machine(), _host_flags())
+
+
+def misfit(target: Target, machine: str | None = None, flags: set[str] | None = None) -> str | None:
+    """Why a machine, by default this one, cannot run a target's code."""
+    machine, flags = machine or process_machine(), flags or _host_flags()
+    if machine != target.isa.abi.machine:
+        return f"it is {machine}, not {target.isa.abi.machine}"
+    return next((f"its CPU lacks {x.flag}" for x in target.isa.features if x.flag not in flags), None)
+
+
+def _host_flags() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())
 
 
 def newest_isa(machine: str, flags: set[str]) -> Isa:

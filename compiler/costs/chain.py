@@ -117,6 +117,8 @@ class Chain:
             case arch.Connect(mode="concat"):
                 link.joining, link.reads_parts = [kernels.rows(value)], True
                 link.zeros = sum(part.zeros * part.node.type.width for part in features) / value.width
+            case arch.Activate() if features[0].pooled_work:  # which its layer's kernel applies
+                link.zeros = 0.5 * (operation.act == "relu")
             case _:
                 link.work = [kernels.rows(value)] + [kernels.gather(graph, value.width)] * (
                     len(features) < len(sources)

@@ -18,7 +18,8 @@ class Cut(NamedTuple):
 def without_cuts(architecture: arch.Architecture) -> tuple[arch.Architecture, list[Cut]]:
     """No `from` is left naming a cut or a sample, so that those can come and go."""
     ops: list[arch.Operation] = []
-    cuts, aliases, current = [], {}, "input"
+    aliases: dict[str, str] = {}
+    cuts, current = [], "input"
     for name, operation in zip(architecture.ids, architecture.ops, strict=True):
         if operation.op == "connect" and aliases.keys() & set(operation.sources):
             operation = operation.model_copy(update={"sources": [aliases.get(x, x) for x in operation.sources]})
@@ -56,3 +57,24 @@ def with_cuts(uncut: arch.Architecture, cuts: Sequence[Cut], moved: Sequence[int
     fresh = (name for name in map("placed{}".format, count()) if name not in taken)
     ops = [x.model_copy(update={"id": next(fresh)}) if x.op in ("sample", "communicate") else x for x in ops]
     return uncut.model_copy(update={"ops": ops})
+
+
+def single_cuts(architecture: arch.Architecture) -> list[arch.Architecture]:
+    """All on the device, all on the edge, and then a cut before each later operation that does work."""
+    uncut = without_cuts(architecture)[0]
+    working = [i for i, x in enumerate(uncut.ops) if x.op != "connect" or x.mode in ("concat", "add")]
+    return [uncut, *(with_cuts(uncut, [Cut(position)]) for position in working)]
+
+
+def describe_cuts(architecture: arch.Architecture) -> str:
+    ids, ops = architecture.ids, architecture.ops
+    places = []
+    for position, operation in enumerate(ops):
+        if operation.op == "communicate":
+            following = ops[position + 1 : position + 2]
+            is_repeat = any(isinstance(x, arch.KnnSample) and x.source for x in following)
+            place = f"after {ids[position - 1]}" if position else "at the start"
+            places.append(place + f" in {operation.codec}" * (operation.codec != "exact") + " with its kNN" * is_repeat)
+    if places == ["at the start"]:
+        return "all on the edge"
+    return f"cut {', '.join(places)}" if places else "all on the device"

@@ -39,6 +39,13 @@ class _State(NamedTuple):
 _START = _State(-1, 0, 0)
 
 
+def score(expected: Expectation, objective: Objective) -> float:
+    """Lower is better."""
+    return {"latency": expected.seconds, "throughput": 1 / expected.throughput, "energy": expected.joules or 0}[
+        objective
+    ]
+
+
 def best_mapping(
     architecture: arch.Architecture,
     system: System,
@@ -99,8 +106,7 @@ class _Choices:
         # The least that each resource must still take on, which rules most loads out early.
         back = self._graph.reverse(copy=False)
         ahead = [
-            nx.single_source_dijkstra_path_length(back, self._result, weight=lambda a, b, edge, i=i: edge["load"][i])
-            for i in range(len(Load._fields))
+            nx.single_source_dijkstra_path_length(back, self._result, weight=resource) for resource in Load._fields
         ]
         labels = {_START: [(tuple(_FREE.load), [_START])]}
         for state in nx.topological_sort(self._graph):
@@ -162,4 +168,6 @@ class _Choices:
     def _add(self, start: _State, end: _State, cost: Cost, made: int) -> None:
         if start not in self._graph and start not in (_START, self._end):
             self._found.append(start)
-        self._graph.add_edge(start, end, seconds=cost.seconds, joules=cost.joules, load=cost.load, made=made)
+        self._graph.add_edge(
+            start, end, seconds=cost.seconds, joules=cost.joules, load=cost.load, made=made, **cost.load._asdict()
+        )

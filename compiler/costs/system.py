@@ -1,7 +1,7 @@
 """A device and an edge, and what an architecture with its cuts is expected to cost on them."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ from gcodec.compiler.costs.segments import ChainCosts, Crossing, Effort, Segment
 from gcodec.compiler.costs.table import TABLE, Machine, Table, made_for, read_table
 from gcodec.runtime.cost import Conditions, Load, Route, Transfer
 from gcodec.runtime.errors import GcodecError
-from gcodec.runtime.files import file_name
+from gcodec.runtime.files import file_name, write_whole
 from gcodec.targets.target import Target, find_target
+
+PREDICTOR = "predictor.safetensors"
 
 
 class Expectation(NamedTuple):
@@ -51,10 +53,9 @@ class System:
 
     def __init__(self, device: Target, edge: Target, table: Table | None = None, nodes: int | None = None) -> None:
         self.device, self.edge, self.table, self.nodes = device, edge, table, nodes
-        self.machines = (
-            Machine(device, table and table.device, table and table.link),
-            Machine(edge, table and table.edge),
-        )
+        self.link = table.link if table else None
+        measured = (table.device, table.edge) if table else (None, None)
+        self.machines = Machine(device, measured[0], self.link), Machine(edge, measured[1])
         self.power = self.machines[0].power
 
     def costs(self, uncut: Architecture) -> ChainCosts:
@@ -147,6 +148,12 @@ class CostsFolder:
     def command(self, name: str) -> str:
         """A command for this system, as the user would type it."""
         return f"`gcodec {name} {shlex.join(self._options)}`"
+
+    def keep(self, table: Table, say: Callable[[str], None]) -> None:
+        write_whole(self.path / TABLE, table.model_dump_json().encode() + b"\n")
+        if (stale := self.path / PREDICTOR).exists():
+            moved = stale.replace(stale.with_suffix(".old"))
+            say(f"The earlier table's predictor is now {moved}; {self.command('predictor train')} renews it.")
 
     def system(self, nodes: int | None = None, *, measured: bool = False) -> System:
         """`measured` refuses to fall back on the specifications."""

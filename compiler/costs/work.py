@@ -76,7 +76,11 @@ EDGE_LAYER_K = 16
 
 # The Python around the kernels, in cycles: a fixed part, and a part for each byte.
 _OVERHEADS = {"call": (50_000, 0.0), "pack": (200_000, 25.0), "visit": (500_000, 2.0)}
-OVERHEAD_AXES = {"call": (1,), "pack": (1 << 10, 1 << 14, 1 << 18), "visit": (1 << 8, 1 << 12, 1 << 16, 1 << 20)}
+OVERHEAD_AXES = {
+    "call": (1,),
+    "pack": (1 << 10, 1 << 14, 1 << 18),
+    "visit": (1 << 8, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20),
+}
 _ARM_CYCLES = 2.5  # for each of an x86 core's, in an interpreter
 _PARALLEL_SHARE = 0.9
 _STEP_CYCLES, _GPU_STEP_SECONDS = 2000, 4e-6

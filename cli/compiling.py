@@ -1,0 +1,69 @@
+"""The `compile` command."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from gcodec.cli import systems
+from gcodec.runtime.errors import GcodecError
+
+
+def compile_(
+    architecture: Annotated[Path, typer.Argument(metavar="ARCH", help="an arch.json")],
+    device: systems.TargetName,
+    edge: systems.TargetName,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="default: build/NAME")] = None,
+    objective: Annotated[
+        Literal["latency", "throughput", "energy"] | None,
+        Option("--map", help="replace the file's cuts with the best for this"),
+    ] = None,
+    bandwidth: systems.Bandwidth = None,
+    rtt: systems.RoundTrip = None,
+    keep_input_local: Annotated[bool, Option("--keep-input-local", help="never send the raw input")] = False,
+    allow_codecs: Annotated[
+        str | None, Option(metavar="fp16,int8", help="lossy codecs that --map may use; needs --data")
+    ] = None,
+    data: Annotated[Path | None, Option(metavar="PATH", help="labelled data to check a lossy codec on")] = None,
+    max_accuracy_loss: Annotated[float, Option(metavar="POINTS", min=0, max=100, help="to a lossy codec")] = 0.3,
+    nodes: systems.Nodes = None,
+    costs: systems.Costs = None,
+    authority: Annotated[
+        Path | None, Option(metavar="DIR", help="share this authority's credentials (default: the bundle's own)")
+    ] = None,
+    no_fallback: Annotated[bool, Option("--no-fallback", help="keep the edge's weights off the device")] = False,
+) -> None:
+    """Compile an architecture into a bundle."""
+    from gcodec.cli import show, show_costs
+    from gcodec.compiler.costs.system import CostsFolder
+    from gcodec.compiler.source import read_source
+    from gcodec.runtime.files import file_name
+    from gcodec.runtime.manifest import Side
+    from gcodec.search.predictor.placing import Lossy, place, sends_input
+    from gcodec.search.predictor.ranking import open_ranker
+
+    if bool(allow_codecs) != bool(data) or (allow_codecs and not objective):
+        raise GcodecError("a lossy codec is chosen only with all three of --map, --allow-codecs and --data")
+    lossy = Lossy.parse(allow_codecs, data, max_accuracy_loss / 100) if allow_codecs and data else None
+    known = CostsFolder(device, edge, costs)
+    source, ranker = read_source(architecture), open_ranker(known, nodes)
+    conditions, link = systems.link_conditions(ranker.system, bandwidth, rtt)
+    best = place(source, ranker, conditions, objective or "latency", keep_input_local, lossy, show.line)
+    written = ranker.expect(source.architecture, conditions)
+    if objective:
+        source = replace(source, architecture=best.architecture)
+    elif keep_input_local and sends_input(source):
+        raise GcodecError(f"{architecture}: its cuts send the raw input; add --map latency to move them")
+    folder = output or Path("build", file_name(source.name))
+
+    from gcodec.compiler.bundle.write import compile_bundle  # loads TVM, so only once the inputs are known to be good
+
+    targets = known.device, known.edge
+    compile_bundle(source, *targets, folder, fallback=not no_fallback, authority=authority, say=show.line)
+    model = Side(folder / "device").manifest["models"][0]
+    show.partitions(model, targets)
+    show_costs.expected(written, best, objective, link, known)
+    show.next_steps(model, shlex.quote(str(folder)))

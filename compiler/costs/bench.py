@@ -1,0 +1,176 @@
+"""A real device and edge, on which architectures are compiled and timed."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gcodec.compiler.bundle.zipapp import runtime_archive
+from gcodec.compiler.costs.table import LinkTable
+from gcodec.compiler.source import Source
+from gcodec.runtime.cost import Conditions
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.link.transport import format_address, parse_address
+from gcodec.runtime.manifest import SIDES
+from gcodec.targets.deploy.ssh import Access
+from gcodec.targets.deploy.station import Station, StationLost, open_station
+from gcodec.targets.target import Target, misfit
+
+_SECONDS = 0.08
+_LOADED_SECONDS = 0.25  # many of a scheduler's turns
+
+
+class Measurement(NamedTuple):
+    """Medians of one request. `computing` is the time in kernels, and `joules` needs a sensor on the device."""
+
+    seconds: float
+    joules: float | None
+    computing: float
+    wire_bytes: int
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Where each side is; `None` is this machine. `address` is the edge as the device reaches it."""
+
+    device: str | None = None
+    edge: str | None = None
+    access: Access = Access()
+    address: str | None = None
+    threads: int | None = None
+    sensors: Path = Path("/sys")
+
+
+class Place(NamedTuple):
+    """One side. If its machine cannot run the target's code, `problem` says why."""
+
+    target: Target
+    station: Station
+    facts: dict[str, Any]
+    problem: str | None
+
+
+class Pair:
+    """`link` is the real link, if it has been profiled. Slower ones are emulated on top of it."""
+
+    def __init__(self, places: Sequence[Place], hosts: Hosts, folder: Path) -> None:
+        self.places, self.hosts, self._folder = places, hosts, folder
+        self.device, self.edge = (place.station for place in places)
+        self.link: LinkTable | None = None
+        self.address: str | None = None
+        self._is_cut: list[bool] = []
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(place.problem for place in self.places)
+
+    @property
+    def is_loopback(self) -> bool:
+        return not (self.hosts.device or self.hosts.edge)
+
+    def require_whole(self) -> None:
+        for side, place in zip(SIDES, self.places, strict=True):
+            if place.problem:
+                raise GcodecError(f"{place.problem}; name a machine that can with --{side}-host")
+
+    def compile(self, sources: Sequence[Source], device: Target, edge: Target) -> Path:
+        """One bundle, in which the models are named by their positions."""
+        from gcodec.compiler.bundle.write import compile_models  # which loads TVM
+
+        named = [
+            replace(source, architecture=source.architecture.model_copy(update={"name": str(position)}))
+            for position, source in enumerate(sources)
+        ]
+        compile_models(
+            [[source] for source in named], device, edge, self._folder / "bundle", fallback=False, checks=False
+        )
+        return self._folder / "bundle"
+
+    def install(self, sources: Sequence[Source]) -> None:
+        self.require_whole()
+        bundle = self.compile(sources, *(place.target for place in self.places))
+        self.device.put(bundle / "device")
+        self.edge.put(bundle / "edge")
+        self._is_cut = [source.graph.stages > 1 for source in sources]
+        if any(self._is_cut):
+            listen, host, port = self._addresses()
+            self.address = format_address((host, self.edge.call("serve", listen=format_address((listen, port)))))
+
+    def time(self, position: int, conditions: Conditions, seconds: float = _SECONDS, **options: object) -> Measurement:
+        """An installed model. An edge that is n times slower shares each of its cores with n - 1 busy processes."""
+        load, is_cut = round(conditions.edge_slowdown) - 1, self._is_cut[position]
+        added = conditions.bits_per_second, max(conditions.round_trip - (self.link.round_trip if self.link else 0), 0)
+        self.edge.call("burden", load=load * is_cut)
+        try:
+            found = self.device.call(
+                "time_requests",
+                model=str(position),
+                address=self.address if is_cut else None,
+                link=None if added == (math.inf, 0) else added,
+                seconds=max(seconds, _LOADED_SECONDS * bool(load)),
+                **options,
+            )
+        finally:
+            self.edge.call("burden", load=0)
+        joules = found["watts"] and found["watts"] * found["seconds"]
+        return Measurement(found["seconds"], joules, found["computing"], found["wire_bytes"])
+
+    def measure(self, trials: Sequence[tuple[Source, Conditions]]) -> list[Measurement | GcodecError]:
+        return list(self.measure_each(trials))
+
+    def measure_each(self, trials: Sequence[tuple[Source, Conditions]]) -> Iterator[Measurement | GcodecError]:
+        """A trial that cannot be compiled or run gives its error, and holds up no other."""
+        self.require_whole()
+        sources = list({id(source): source for source, _ in trials}.values())
+        try:
+            self.install(sources)
+        except StationLost:
+            raise
+        except GcodecError as error:
+            if len(trials) == 1:
+                yield error
+            else:
+                for half in (trials[: len(trials) // 2], trials[len(trials) // 2 :]):
+                    yield from self.measure_each(half)
+            return
+        positions = {id(source): position for position, source in enumerate(sources)}
+        for source, conditions in trials:
+            try:
+                yield self.time(positions[id(source)], conditions)
+            except StationLost:
+                raise
+            except GcodecError as error:
+                yield error
+
+    def _addresses(self) -> tuple[str, str, int]:
+        """Where the edge listens, and its host and port for the device. It listens only where ssh found a way."""
+        if self.hosts.address:
+            return "0.0.0.0", *parse_address(self.hosts.address)
+        if self.hosts.edge:
+            return self.places[1].facts["ssh"][2], self.hosts.access.host_name(self.hosts.edge), 0
+        here = self.places[0].facts["ssh"][0] if self.hosts.device else "127.0.0.1"
+        return here, here, 0
+
+
+@contextmanager
+def open_pair(device: Target, edge: Target, hosts: Hosts = Hosts()) -> Iterator[Pair]:
+    """When this machine is both sides, each gets half of its cores."""
+    cores, runtime = sorted(os.sched_getaffinity(0)), runtime_archive()
+    halves = cores[: len(cores) // 2], cores[len(cores) // 2 :]
+    with ExitStack() as opened:
+        folder, places = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="gcodec-"))), []
+        is_shared = not (hosts.device or hosts.edge or misfit(device) or misfit(edge))
+        for target, host, half in zip((device, edge), (hosts.device, hosts.edge), halves, strict=True):
+            station = opened.enter_context(open_station(host, hosts.access, runtime))
+            own = half if is_shared else None
+            facts = station.call("greet", cores=own, threads=hosts.threads, sensors=str(hosts.sensors))
+            problem = misfit(target, facts["machine"], set(facts["flags"]))
+            problem = problem and f"{station.name} cannot run code for {target.name}, since {problem}"
+            if problem and host:
+                raise GcodecError(problem)
+            places.append(Place(target, station, facts, problem))
+        yield Pair(places, hosts, folder)

@@ -1,0 +1,74 @@
+"""Measures random architectures on a real pair, in batches, keeping each result as it comes."""
+
+from collections.abc import Callable
+
+from gcodec.compiler.costs.bench import Hosts, Pair, open_pair
+from gcodec.compiler.costs.system import CostsFolder, System
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import locked
+from gcodec.runtime.manifest import SIDES
+from gcodec.search.predictor.records import MEASUREMENTS, MOST_ARCHITECTURES, Record, Records
+from gcodec.search.predictor.trials import Draws, lifelike
+
+_BATCH = 32
+_FAILURES_IN_A_ROW = 4
+_REPEATED = 10  # one in this many is measured again at the end
+
+
+def collect(
+    folder: CostsFolder,
+    draws: Draws,
+    count: int,
+    hosts: Hosts = Hosts(),
+    restart: bool = False,
+    say: Callable[[str], None] = lambda _: None,
+) -> Records:
+    """Goes on until `count` have been tried. One that fails is recorded, and not tried again."""
+    if not 1 <= count <= MOST_ARCHITECTURES:
+        raise GcodecError(f"--count must be from 1 to {MOST_ARCHITECTURES:,}")
+    system = folder.system(measured=True)
+    with locked(folder.path), open_pair(folder.device, folder.edge, hosts) as pair:
+        _check_pair(pair, system, folder)
+        if restart and (old := folder.path / MEASUREMENTS).exists():
+            say(f"The earlier measurements are now {old.replace(old.with_suffix('.old'))}.")
+        records = Records(folder)
+        tried = {record.index for record in records.items}
+        missing = [index for index in range(count) if index not in tried]
+        for start in range(0, len(missing), _BATCH):
+            _measure(pair, records, [draws.record(index, system) for index in missing[start : start + _BATCH]], say)
+            say(f"{min(count - len(missing) + start + _BATCH, count):,} of {count:,} architectures")
+        repeated = {record.index for record in records.items if record.is_repeat}
+        again = [x for x in records.measured if x.index % _REPEATED == 0 and x.index not in repeated]
+        for start in range(0, len(again), _BATCH):
+            _measure(
+                pair, records, [x.model_copy(update={"is_repeat": True}) for x in again[start : start + _BATCH]], say
+            )
+            say(f"{min(start + _BATCH, len(again)):,} of {len(again):,} repeats, which show the noise")
+    return records
+
+
+def _check_pair(pair: Pair, system: System, folder: CostsFolder) -> None:
+    pair.require_whole()
+    for side, place, machine in zip(SIDES, pair.places, system.machines, strict=True):
+        if not machine.table or machine.table.threads != place.facts["threads"]:
+            raise GcodecError(
+                f"the {side} has {place.facts['threads']} threads here, and its table was not measured so; "
+                f"give the same hosts and threads to {folder.command('profile')}"
+            )
+    pair.link = system.link
+
+
+def _measure(pair: Pair, records: Records, batch: list[Record], say: Callable[[str], None]) -> None:
+    trials = [(lifelike(record.architecture, record.index), record.conditions) for record in batch]
+    failures = 0
+    for record, found in zip(batch, pair.measure_each(trials), strict=True):
+        if isinstance(found, GcodecError):
+            say(f"Architecture {record.index} failed, and is skipped: {found}")
+            failures += 1
+            # So many in a row are the fault of the pair, and marking them as tried would lose them for good.
+            if failures == _FAILURES_IN_A_ROW:
+                raise GcodecError(f"{failures} architectures in a row failed; the last: {found}")
+            records.add(record.model_copy(update={"seconds": None, "error": str(found)}))
+        else:
+            failures = 0
+            records.add(record.model_copy(update=found._asdict()))
