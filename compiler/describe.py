@@ -1,5 +1,7 @@
 """A model and its plans as plain data, which a manifest stores and `inspect` shows."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +9,40 @@ from gcodec.compiler import fused, ops
 from gcodec.compiler.arch import Act, Leaky
 from gcodec.compiler.ir import Node
 from gcodec.compiler.ops import Kind, Type
-from gcodec.compiler.plans import Plan, make_plans
+from gcodec.compiler.plans import Plan, make_plans, mapping_name, zoo_plans
 from gcodec.compiler.source import Source, read_source
+from gcodec.compiler.zoo import Zoo, is_zoo, read_zoo
 from gcodec.runtime.manifest import open_sides
 
 
 def describe_path(path: Path) -> dict[str, Any]:
-    """The model in an architecture's file or in a bundle's folder."""
+    """The model in an architecture's file or in a bundle's folder. A zoo, compiled or not, has a list of `models`."""
+    if is_zoo(path):
+        zoo = read_zoo(path, warnings.warn)
+        return describe_zoo(zoo, zoo_plans(zoo))
     if not path.is_dir():
         source = read_source(path)
         return describe_model(source, make_plans(source))
     sides = open_sides(path)
-    return {**sides[0].manifest["models"][0], "targets": {side.name: side.target["name"] for side in sides}}
+    stored, targets = sides[0].manifest, {side.name: side.target["name"] for side in sides}
+    if "zoo" in stored or len(stored["models"]) > 1:
+        return {"zoo": stored.get("zoo"), "models": stored["models"], "targets": targets}
+    return {**stored["models"][0], "targets": targets}
+
+
+def describe_zoo(zoo: Zoo, groups: Sequence[list[Plan]]) -> dict[str, Any]:
+    """`groups` are its `zoo_plans`."""
+    models = []
+    for member, plans in zip(zoo.ranked, groups, strict=True):
+        model = {**describe_model(member.source, plans), "accuracy": dict(member.accuracy)}
+        for entry in model["plans"]:
+            own = (x.figures for x in member.mappings if mapping_name(x.architecture) == entry["name"])
+            entry["figures"] = [figures.model_dump() for figures in own if figures]
+        models.append(model)
+    return {
+        "zoo": {**zoo.settings.model_dump(), "name": zoo.settings.name or "zoo", "split": zoo.split},
+        "models": models,
+    }
 
 
 def describe_model(source: Source, plans: list[Plan]) -> dict[str, Any]:
@@ -56,7 +80,7 @@ def _describe_plan(plan: Plan) -> dict[str, Any]:
         }
         for part in plan.partitions
     ]
-    return {"id": plan.id, "output_bytes": plan.output_bytes, "partitions": partitions}
+    return {"id": plan.id, "name": plan.name, "output_bytes": plan.output_bytes, "partitions": partitions}
 
 
 def _describe_node(node: Node) -> dict[str, Any]:

@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gcodec.compiler import limits, ops
+from gcodec.compiler.arch import Architecture, Connect
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.partition import Partition, all_on_device, partition
 from gcodec.compiler.passes import FUSION, run_passes
 from gcodec.compiler.source import Source
+from gcodec.compiler.zoo import Zoo
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.manifest import ALL_ON_DEVICE
 from gcodec.runtime.wire import CODEC_DTYPES, HEADER, Field, payload_size
 
 
@@ -18,6 +22,22 @@ from gcodec.runtime.wire import CODEC_DTYPES, HEADER, Field, payload_size
 class Plan:
     source: Source
     graph: Graph  # after the algebraic passes
+
+    @property
+    def name(self) -> str:
+        return mapping_name(self.source.architecture) if self.graph.stages > 1 else ALL_ON_DEVICE
+
+    @property
+    def architecture(self) -> Architecture:
+        """With this plan's cuts. One that it does not make leaves an identity, which keeps every id's meaning."""
+        written = self.source.architecture
+        if self.graph.stages > 1:
+            return written
+        ops = [
+            Connect(op="connect", id=name) if op.op == "communicate" else op.model_copy(update={"id": name})
+            for name, op in zip(written.ids, written.ops, strict=True)
+        ]
+        return written.model_copy(update={"ops": ops})
 
     @cached_property
     def partitions(self) -> list[Partition]:
@@ -79,3 +99,32 @@ def make_plans(source: Source, fallback: bool = True) -> list[Plan]:
             "move it, or lower input.nodes"
         )
     return plans
+
+
+def model_plans(mappings: Sequence[Source], fallback: bool = True) -> list[Plan]:
+    """A plan for each distinct mapping of one model. With `fallback`, the last is all on the device."""
+    plans: dict[str, Plan] = {}
+    for source in mappings:
+        if (name := mapping_name(source.architecture)) not in plans:
+            plans[name] = make_plans(source, fallback=False)[0]
+    if fallback and ALL_ON_DEVICE not in plans:
+        plans[ALL_ON_DEVICE] = make_plans(mappings[0])[-1]
+    return sorted(plans.values(), key=lambda plan: plan.graph.stages == 1)
+
+
+def zoo_plans(zoo: Zoo) -> list[list[Plan]]:
+    """For each model, from the most accurate."""
+    return [model_plans(member.sources) for member in zoo.ranked]
+
+
+def mapping_name(architecture: Architecture) -> str:
+    """`device`, `edge`, or what each cut follows, as in `split:pool0` and `split:input,combine1/fp16`."""
+    cuts, before = [], "input"
+    for name, operation in zip(architecture.ids, architecture.ops, strict=True):
+        if operation.op == "communicate":
+            cuts.append(before if operation.codec == "exact" else f"{before}/{operation.codec}")
+        else:
+            before = name
+    if not cuts:
+        return ALL_ON_DEVICE
+    return "edge" if cuts in (["input"], ["input", before]) else f"split:{','.join(cuts)}"

@@ -33,9 +33,9 @@ def verify_bundle(path: Path) -> Iterator[Finding]:
     sides = open_sides(path)
     yield from (_check_stored(side) for side in sides if side is sides[0] or not side.is_idle)
     if len(sides) > 1:
-        source = stored.stored_source(path, sides[0])
+        sources = stored.stored_sources(path, sides[0])
         for backend in ("native", "onnx"):
-            for plan in sides[0].plans:
+            for source, plan in zip(sources, sides[0].plans, strict=True):
                 yield _check_plan(source, sides, plan, backend)
 
 
@@ -89,7 +89,7 @@ class Replay:
 
     def _open(self, side: Side) -> Engine:
         if self._backend == "onnx":
-            return OnnxEngine(side, edit=self._expose_replayed)
+            return OnnxEngine(side, edit=self._expose_replayed, only=self._plan)
         return _machine_code_engine(side, self._observe)
 
     def _observe(self, step: str, features: Array | None, table: Array | None) -> None:
@@ -120,10 +120,11 @@ def _check_stored(side: Side) -> Finding:
 
 def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: str) -> Finding:
     mapping = "split" if len(plan.partitions) > 1 else "all on the device"
+    mapping = plan.title if sides[0].has_choices else mapping
     subject = f"{'ONNX' if backend == 'onnx' else 'machine code'}, {mapping}"
     try:
         with closing(Replay(source, sides, plan, backend)) as replay:
-            nodes = _emulated_nodes(sides) if replay.emulated else _MOST_NODES
+            nodes = _emulated_nodes(sides, plan) if replay.emulated else _MOST_NODES
             samples = trial_samples(source.graph, nodes, seed=1)
             error, fault = max(map(replay.check, samples))
     except WrongMachine as problem:
@@ -134,7 +135,7 @@ def _check_plan(source: Source, sides: Sequence[Side], plan: PlanInfo, backend: 
     return Finding(subject, error, fault, basis)
 
 
-def _emulated_nodes(sides: Sequence[Side]) -> int:
-    partitions = [part for side in sides for part in side.plans[0].partitions]
-    work = sum(sum(part.multiply_adds.values()) for part in partitions) / sides[0].plans[0].model.nodes
+def _emulated_nodes(sides: Sequence[Side], plan: PlanInfo) -> int:
+    partitions = [part for side in sides for own in side.plans if own.id == plan.id for part in own.partitions]
+    work = sum(sum(part.multiply_adds.values()) for part in partitions) / plan.model.nodes
     return int(np.clip(_MOST_EMULATED_MULTIPLY_ADDS / max(work, 1), 100, _MOST_NODES))

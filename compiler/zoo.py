@@ -117,6 +117,12 @@ class Zoo:
         counts = Counter(split for member in self.members for split in member.accuracy)
         return max(counts, key=lambda x: (counts[x], x == "validation", x != "test"), default=None)
 
+    @property
+    def ranked(self) -> list[Member]:
+        """From the most accurate."""
+        split = self.split or ""
+        return sorted(self.members, key=lambda member: -member.accuracy.get(split, -1))
+
 
 def write_zoo(folder: Path, zoo: Zoo, extra: Mapping[str, bytes] | None = None) -> None:
     """Replaces what an earlier call wrote, all at once, and leaves other files. `extra` are by their path inside."""
@@ -142,7 +148,9 @@ def write_zoo(folder: Path, zoo: Zoo, extra: Mapping[str, bytes] | None = None) 
 
 def is_zoo(path: Path) -> bool:
     """The folder, or its index."""
-    return path.name == INDEX or (path / INDEX).is_file() or (path / MODELS).is_dir()
+    if path.name == INDEX and (path.parent / MODELS).is_dir():
+        return True
+    return (path / INDEX).is_file() or ((path / MODELS).is_dir() and not (path / "device").is_dir())
 
 
 def read_zoo(path: Path, say: Callable[[str], None] = lambda _: None) -> Zoo:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 
@@ -31,6 +31,14 @@ def checked_sample(model: ModelInfo, x: Any, edge_index: Any = None) -> Sample:
     if edge_index is None:
         raise InputError("this model takes a graph; give edge_index too, of shape [2, edges]")
     return Sample(x, _checked_edges(model, edge_index))
+
+
+def parts_of(model: ModelInfo, given: Any) -> Sequence[Any]:
+    """`x` and `edge_index` if it is such a pair, and else `x` alone. Two rows of points are never a pair."""
+    is_pair = isinstance(given, Sample) or (
+        model.kind == "graph" and isinstance(given, (tuple, list)) and len(given) == 2
+    )
+    return given if is_pair else [given]
 
 
 def _checked_features(model: ModelInfo, x: Any) -> NDArray[Any]:

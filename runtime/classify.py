@@ -39,13 +39,18 @@ def classify(model: Model, paths: Sequence[str], sentences: Sequence[str], up: s
         label = model.label(output)
         if as_json:
             line = {"input": name, "label": label, "output": output.tolist(), "ran_on": output.ran_on}
+            line.update(model=output.model, mapping=output.mapping)
+            if output.meets_constraints is not None:
+                line["meets_constraints"] = output.meets_constraints
             if output.ndim > 1 and rows is not None:
                 line["rows"] = rows.tolist()
             print(json.dumps(line), flush=True)
             continue
         if output.ndim > 1:
             label = ", ".join(f"{key} ({count:,} nodes)" for key, count in Counter(label).most_common())
-        print(printable(f"{name}: {label}"), flush=True)
+        unmet = ", past the constraints" * (output.meets_constraints is False)
+        maker = f"  [{output.model}, {output.mapping}{unmet}]" * model.side.has_choices
+        print(printable(f"{name}: {label}{maker}"), flush=True)
     return status
 
 

@@ -18,7 +18,6 @@ from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.manifest import MANIFEST, Side, find_side
 from gcodec.runtime.model import DEADLINE_SECONDS, load
 from gcodec.runtime.native import NativeEngine
-from gcodec.runtime.sample import Sample
 from gcodec.runtime.units import parse_bandwidth, parse_duration
 
 FORWARDED = ("run", "serve", "bench")
@@ -85,6 +84,11 @@ def _parser(home: Path | None) -> argparse.ArgumentParser:
             sub.add_argument(
                 "--deadline", metavar="TIME", help=f"for the edge's answer (default: {DEADLINE_SECONDS:g}s)"
             )
+            zoo = sub.add_argument_group("in a zoo")
+            zoo.add_argument("--max-latency", metavar="TIME", help="such as 15ms, or none (default: the search's)")
+            zoo.add_argument("--max-energy", metavar="ENERGY", help="such as 50mJ, or none (default: the search's)")
+            zoo.add_argument("--model", metavar="NAME", help="keep to this model; `gcodec inspect` lists them")
+            zoo.add_argument("--mapping", metavar="NAME", help="and to this mapping of it, such as device")
         return sub
 
     either = "DIR to run both sides here, or DIR/device"
@@ -113,7 +117,8 @@ def _parser(home: Path | None) -> argparse.ArgumentParser:
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
     deadline = DEADLINE_SECONDS if options.deadline is None else parse_duration(options.deadline)
-    return {"edge": options.edge, "threads": options.threads, "backend": options.backend, "deadline": deadline}
+    passed = "edge", "threads", "backend", "max_latency", "max_energy", "model", "mapping"
+    return {"deadline": deadline, **{name: getattr(options, name) for name in passed}}
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -159,14 +164,13 @@ def _bench(options: argparse.Namespace) -> int:
         bandwidth = math.inf if options.bandwidth is None else parse_bandwidth(options.bandwidth)
         link = Link(bandwidth, 0 if options.rtt is None else parse_duration(options.rtt))
     with setting.measured_model(options.bundle, link=link, **_settings(options)) as model:
-        samples = []
+        given = []
         for name in options.input:
             try:
-                prepared = model.prepare(Path(name))
-                samples.append(prepared if isinstance(prepared, Sample) else Sample(prepared))
+                given.append(model.prepare(Path(name)))
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
-        samples = samples or measure.random_samples(model.info)
+        samples = given or measure.made_up_inputs(model)
         figures, phases = measure.measure(model, samples, options.seconds, options.requests, energy.find_sensor())
     figures["link"] = setting.describe_link(link)
     print(json.dumps(figures) if options.json else report.describe(figures))

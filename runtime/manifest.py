@@ -7,16 +7,19 @@ import json
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
+from gcodec.runtime.cost import Route, Transfer
 from gcodec.runtime.errors import BundleError
 from gcodec.runtime.wire import Field
 
-FORMAT = 1
+FORMAT = 2
+SINGLE_FORMAT = 1  # of one model with one mapping, which older runtimes can still open
 MANIFEST = "manifest.json"
 LIBRARY = "libgcodec.so"
 WEIGHTS = "weights.bin"
 VECTORS = "vectors.npz"
 WORDS = "words.npz"
 SIDES = ("device", "edge")
+ALL_ON_DEVICE = "device"  # the name of a mapping with no cut
 
 _MANIFEST_BYTES = 64 << 20
 _REPAIR = "copy the whole folder again, or recompile"
@@ -68,6 +71,27 @@ class PlanInfo(NamedTuple):
     carry_bytes: int
     output_bytes: int
     partitions: list[PartitionInfo]
+    name: str  # of the mapping
+    vectors: str | None  # the file of its stored answers
+    words: str | None  # the file of a text model's table
+    route: Route | None = None  # the compiler's estimate, in a zoo
+    accuracy: float | None = None  # of the model, on the split that its zoo ranks by
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.partitions) > 1
+
+    @property
+    def title(self) -> str:
+        return f"{self.model.name} ({self.name})"
+
+
+def route_entry(route: Route) -> dict[str, Any]:
+    """As a manifest stores it."""
+    transfers = [
+        {"size": int(size), "packed": int(packed), "packing": packing} for size, packed, packing in route.transfers
+    ]
+    return {"device": route.device, "edge": route.edge, "transfers": transfers}
 
 
 def checksum(manifest: Mapping[str, Any]) -> str:
@@ -97,12 +121,14 @@ class Side:
         self.manifest = _read_manifest(folder / MANIFEST)
         self.name: str = self.manifest["side"]
         self.target: dict[str, Any] = self.manifest["target"]
+        self.zoo: dict[str, Any] | None = self.manifest.get("zoo")
         self.plans: list[PlanInfo] = []
         for model in self.manifest["models"]:
             info = ModelInfo(model["name"], model["trained"], labels=model["labels"], **model["input"])
+            words = model.get("words", WORDS if info.window else None)
+            accuracy = model["accuracy"].get(self.zoo["split"]) if self.zoo else None
             for plan in model["plans"]:
-                sizes, partitions = (plan["carry_bytes"], plan["output_bytes"]), map(_partition, plan["partitions"])
-                self.plans.append(PlanInfo(len(self.plans), plan["id"], info, *sizes, list(partitions)))
+                self.plans.append(_plan(plan, len(self.plans), info, words, accuracy))
         for name in self.manifest["files"]:
             digest = hashlib.sha256()
             with self._path(name).open("rb") as file:
@@ -121,9 +147,26 @@ class Side:
         return f"the {self.name}'s code for {self.target['name']}"
 
     @property
+    def split_plans(self) -> list[PlanInfo]:
+        return [plan for plan in self.plans if plan.is_split]
+
+    @property
     def is_idle(self) -> bool:
-        """An edge whose model has no cut."""
-        return self.name == "edge" and len(self.plans[0].partitions) == 1
+        """An edge whose models have no cut."""
+        return self.name == "edge" and not self.split_plans
+
+    @property
+    def has_choices(self) -> bool:
+        """More than one model with its cuts and its fallback."""
+        return bool(self.manifest["format"] > SINGLE_FORMAT)
+
+    @property
+    def bundle_name(self) -> str:
+        return str(self.zoo["name"]) if self.zoo else self.plans[0].model.name
+
+    def require_checks(self) -> None:
+        if self.plans[0].vectors is None:
+            raise BundleError(f"{self.folder} was built only to be timed, so it has no ONNX and no stored vectors")
 
     def runs(self, partition: int) -> bool:
         return SIDES[partition % 2] == self.name
@@ -140,9 +183,13 @@ class Side:
 
 def edge_of(bundle: Path, device: Side) -> Side:
     edge = Side(find_side(bundle, "edge"))
-    if edge.name != "edge" or edge.plans[0].id != device.plans[0].id:
+    if edge.name != "edge" or _identity(edge) != _identity(device):
         raise BundleError(f"{edge.folder} is not the edge of {device.folder}; recompile, or copy both again")
     return edge
+
+
+def _identity(side: Side) -> list[str]:
+    return [plan.id for plan in (side.plans[0], *side.split_plans)]
 
 
 def open_sides(path: Path) -> list[Side]:
@@ -170,6 +217,17 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     if manifest.get("checksum") != checksum(manifest):
         raise BundleError(f"{path} is damaged, or was edited; {_REPAIR}")
     return manifest
+
+
+def _plan(
+    entry: Mapping[str, Any], position: int, model: ModelInfo, words: str | None, accuracy: float | None
+) -> PlanInfo:
+    partitions, route = list(map(_partition, entry["partitions"])), entry.get("route")
+    name = entry.get("name", "split" if len(partitions) > 1 else ALL_ON_DEVICE)
+    if route:
+        route = Route(route["device"], route["edge"], tuple(Transfer(**transfer) for transfer in route["transfers"]))
+    sizes, files = (entry["carry_bytes"], entry["output_bytes"]), (entry.get("vectors", VECTORS), words)
+    return PlanInfo(position, entry["id"], model, *sizes, partitions, name, *files, route, accuracy)
 
 
 def _partition(entry: Mapping[str, Any]) -> PartitionInfo:

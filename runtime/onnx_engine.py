@@ -10,7 +10,7 @@ import numpy as np
 from gcodec.runtime import wire
 from gcodec.runtime.arrays import check_indices
 from gcodec.runtime.errors import GcodecError, InputError
-from gcodec.runtime.manifest import Side
+from gcodec.runtime.manifest import PlanInfo, Side
 from gcodec.runtime.request import Request
 from gcodec.runtime.sample import Sample
 
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 class OnnxEngine:
     """`edit` may change each model before it is loaded. Any outputs that it adds end in `Request.values`."""
 
-    def __init__(self, side: Side, threads: int = 0, edit: Callable[[bytes], bytes] = bytes) -> None:
+    def __init__(
+        self, side: Side, threads: int = 0, edit: Callable[[bytes], bytes] = bytes, only: PlanInfo | None = None
+    ) -> None:
+        side.require_checks()
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
         try:
             import onnxruntime
@@ -39,7 +42,7 @@ class OnnxEngine:
             )
             for plan in side.plans
             for index, part in enumerate(plan.partitions)
-            if side.runs(index)
+            if side.runs(index) and (only is None or plan.id == only.id)
         }
 
     def start(self, request: Request, sample: Sample) -> None:

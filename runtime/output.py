@@ -25,10 +25,14 @@ class Stage(NamedTuple):
 class Output(_Floats):
     """`ran_on` is "edge" if a server did its part, "device" if none did, or "local" for both sides in one process.
 
+    `model` and `mapping` name what made it. `meets_constraints` is whether a zoo's dispatcher expected that of them.
     In a stream, `index` is the input's position, and `skipped` counts the inputs passed over just before it.
     """
 
     ran_on: str | None = None
+    model: str | None = None
+    mapping: str | None = None
+    meets_constraints: bool | None = None
     stages: Sequence[Stage] = ()
     index: int | None = None
     skipped = 0

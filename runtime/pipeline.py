@@ -9,9 +9,9 @@ from time import perf_counter
 from typing import Callable, Iterator, NamedTuple, Union
 
 from gcodec.runtime.errors import GcodecError, InputError
+from gcodec.runtime.fitting import Given
 from gcodec.runtime.output import Output
-from gcodec.runtime.runner import Job, SplitRunner
-from gcodec.runtime.sample import Sample
+from gcodec.runtime.runner import Job, Runner
 
 MOST_IN_FLIGHT = 64
 Outcome = Union[Output, GcodecError]
@@ -19,7 +19,7 @@ Outcome = Union[Output, GcodecError]
 
 class Item(NamedTuple):
     position: int
-    content: Sample | GcodecError
+    content: Given | GcodecError
     skipped: int = 0
 
     def stamped(self, outcome: Outcome) -> Outcome:
@@ -27,7 +27,7 @@ class Item(NamedTuple):
         return outcome
 
 
-def one_by_one(run: Callable[[Sample], Output], items: Iterator[Item]) -> Iterator[Outcome]:
+def one_by_one(run: Callable[[Given], Output], items: Iterator[Item]) -> Iterator[Outcome]:
     """For a model that is all in this process, where there is nothing to overlap."""
     for item in items:
         try:
@@ -37,16 +37,16 @@ def one_by_one(run: Callable[[Sample], Output], items: Iterator[Item]) -> Iterat
         yield item.stamped(outcome)
 
 
-def pipelined(runner: SplitRunner, items: Iterator[Item], is_live: bool) -> Iterator[Outcome]:
+def pipelined(runner: Runner, items: Iterator[Item], is_live: bool) -> Iterator[Outcome]:
     """A thread reads and starts the inputs, so that waiting for one never holds up a result."""
     ready: SimpleQueue[Job | BaseException | None] = SimpleQueue()
     in_order: deque[tuple[Item, Job | GcodecError]] = deque()
-    window = _Window(is_live)
+    window = _Window(is_live, lambda: runner.chooser.most_in_flight)
 
     def feed() -> None:
         try:
             while window.enter() and (item := next(items, None)):
-                entry = Job(item.content, ready.put, True) if isinstance(item.content, Sample) else item.content
+                entry = item.content if isinstance(item.content, GcodecError) else Job(item.content, ready.put, True)
                 in_order.append((item, entry))
                 try:
                     if not isinstance(entry, Job) or runner.begin(entry):
@@ -84,7 +84,8 @@ def pipelined(runner: SplitRunner, items: Iterator[Item], is_live: bool) -> Iter
 class _Window:
     """Admits as many inputs as keep the slowest stage busy, and a few for jitter. More would only queue and age."""
 
-    def __init__(self, is_live: bool) -> None:
+    def __init__(self, is_live: bool, limit: Callable[[], float]) -> None:
+        self._limit = limit
         self._margin, self._spare = (1.0, 1) if is_live else (1.5, 3)
         self._size = self._spare
         self._inside, self._is_closed = 0, False
@@ -94,7 +95,7 @@ class _Window:
 
     def enter(self) -> bool:
         with self._changed:
-            while self._inside >= self._size and not self._is_closed:
+            while self._inside >= min(self._size, self._limit()) and not self._is_closed:
                 self._changed.wait()
             self._inside += 1
             return not self._is_closed

@@ -1,15 +1,18 @@
-"""Moves one input through its plan's partitions, and onto the all-device plan when the edge is lost."""
+"""Moves one input through its chosen plan's partitions, and onto an all-device plan when the edge is lost."""
 
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Callable
 
+from gcodec.runtime.choice import Choice, Chooser, Trip
 from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Unreachable
+from gcodec.runtime.fitting import Fitter, Given
 from gcodec.runtime.link.visit import Visit
-from gcodec.runtime.manifest import SIDES, PlanInfo
+from gcodec.runtime.manifest import SIDES
 from gcodec.runtime.output import Output, Stage
 from gcodec.runtime.request import Engine, Request
 from gcodec.runtime.sample import Sample
@@ -23,6 +26,7 @@ class Engines:
 
     def __init__(self, device: Engine, edge: Engine | None = None) -> None:
         self._sides = [device, edge] if edge else [device]
+        self.has_edge = edge is not None
         self._turn, self._next_in_line = threading.Lock(), threading.Lock()
 
     def run(self, request: Request, sample: Sample | None, stages: list[Stage]) -> Output | None:
@@ -42,7 +46,7 @@ class Engines:
             if index < count:
                 return None
             output = request.result().view(Output)
-            output.stages = stages
+            output.stages, output.model, output.mapping = stages, request.plan.model.name, request.plan.name
             output.ran_on = "device" if count == 1 else "local" if len(self._sides) > 1 else "edge"
             return output
 
@@ -55,59 +59,115 @@ class Engines:
 class Job:
     """`wake` is called, on any thread, when the job is ready for `proceed`."""
 
+    chooser: Chooser
+    choice: Choice
+    sample: Sample
     request: Request
     visit: Visit
 
-    def __init__(self, sample: Sample, wake: Callable[[Job], None], is_pipelined: bool = False) -> None:
-        self.sample, self.wake, self.is_pipelined = sample, wake, is_pipelined
+    def __init__(self, given: Given, wake: Callable[[Job], None], is_pipelined: bool = False) -> None:
+        self.given, self.wake, self.is_pipelined = given, wake, is_pipelined
         self.stages: list[Stage] = []
+        self.packings: list[float] = []
         self.outcome: Output | GcodecError | None = None
 
 
-class SplitRunner:
-    """`begin` and `proceed` say whether the job has its outcome. If not, it is on its way to the edge."""
+class Runner:
+    """With no `edge`, use `run_here`. With one, `begin` and `proceed` say whether the job has its outcome.
 
-    def __init__(self, engines: Engines, edge: RemoteEdge, plan: PlanInfo, fallback: PlanInfo | None) -> None:
-        self._engines, self.edge, self._plan = engines, edge, plan
-        self._fallback = fallback and Request(fallback)
-        self._spare_requests: list[Request] = []
+    If it has not, it is on its way to the edge. `chooser` may be replaced at any time.
+    """
+
+    chooser: Chooser
+
+    def __init__(self, engines: Engines, fitter: Fitter, edge: RemoteEdge | None, falls_back: bool) -> None:
+        self.engines, self.fitter, self.edge, self.falls_back = engines, fitter, edge, falls_back
+        self.can_split = edge is not None or engines.has_edge
+        self._spare_requests: dict[int, list[Request]] = defaultdict(list)
+        self._shared_requests: dict[int, Request] = {}  # of plans that hold the engines from start to finish
+
+    def run_here(self, given: Given) -> Output:
+        chooser = self.chooser
+        return self._run_whole(chooser, given, *self._placed(chooser, given, False))
 
     def begin(self, job: Job) -> bool:
-        if self._fallback and self.edge.is_down:
-            return self._finish_on_device(job, self._fallback)
+        assert self.edge
+        job.chooser = self.chooser
         try:
-            job.request = self._spare_requests.pop()
+            if job.chooser.is_learning:
+                self.edge.check_accepted()  # or a zoo would hide a refusal by keeping to the device
+            job.choice, job.sample = self._placed(job.chooser, job.given, self.edge.is_down)
+            if not job.choice.plan.is_split:
+                job.outcome = self._run_whole(job.chooser, job.given, job.choice, job.sample)
+                return True
+        except (InputError, LinkError) as error:
+            job.outcome = error
+            return True
+        try:
+            job.request = self._spare_requests[job.choice.plan.position].pop()
         except IndexError:
-            job.request = Request(self._plan)
+            job.request = Request(job.choice.plan)
         return self._advance(job, job.sample)
 
     def proceed(self, job: Job) -> bool:
         return self._advance(job, None)
 
+    def _placed(self, chooser: Chooser, given: Given, on_device: bool) -> tuple[Choice, Sample]:
+        """A graph that is too large for the chosen model goes to the best one that can take it."""
+        causes = []
+        for choice in chooser.choices(on_device):
+            try:
+                return choice, self.fitter.fitted(choice.plan.model, given)
+            except InputError as error:
+                causes.append(str(error))
+        raise InputError(causes[0])
+
+    def _run_whole(self, chooser: Chooser, given: Given, choice: Choice, sample: Sample) -> Output:
+        plan = choice.plan
+        request = self._shared_requests.get(plan.position) or self._shared_requests.setdefault(
+            plan.position, Request(plan)
+        )
+        output = self.engines.run(request, sample, [])
+        assert output is not None
+        if chooser.is_learning:
+            _report(chooser, choice, sample if isinstance(given, str) else given, output, [])
+        return output
+
     def _advance(self, job: Job, sample: Sample | None) -> bool:
+        assert self.edge
         request = job.request
         try:
             if not sample:
                 visit = job.visit
                 del job.visit  # which refers back to the job
                 job.stages += visit.conclude(request)
-            job.outcome = self._engines.run(request, sample, job.stages)
-            if job.outcome is None:
+                job.packings.append(visit.sent_at - visit.began)
+            output = self.engines.run(request, sample, job.stages)
+            if output is None:
                 overlapped = job.stages[-1].end - job.stages[-1].start if job.is_pipelined else None
-                job.visit = Visit(request, overlapped, partial(job.wake, job))
+                where = request.plan, request.partition, request.payload.content
+                job.visit = Visit(*where, partial(job.wake, job), overlapped, job.choice.patience)
                 self.edge.submit(job.visit)
                 return False
+            if job.chooser.is_learning:
+                whole = job.sample if isinstance(job.given, str) else job.given
+                _report(job.chooser, job.choice, whole, output, job.packings)
+            job.outcome = output
         except (InputError, LinkError) as error:
-            if self._fallback and isinstance(error, Unreachable):
-                self._finish_on_device(job, self._fallback)
-            else:
-                job.outcome = error
-        self._spare_requests.append(request)
+            job.outcome = self._finish_on_device(job) if self.falls_back and isinstance(error, Unreachable) else error
+        self._spare_requests[request.plan.position].append(request)
         return True
 
-    def _finish_on_device(self, job: Job, request: Request) -> bool:
+    def _finish_on_device(self, job: Job) -> Output | InputError:
         try:
-            job.outcome = self._engines.run(request, job.sample, [])
+            output = self._run_whole(job.chooser, job.given, *self._placed(job.chooser, job.given, True))
         except InputError as error:
-            job.outcome = error
-        return True
+            return error
+        output.meets_constraints = output.meets_constraints and not job.choice.patience  # it lost time on the edge
+        return output
+
+
+def _report(chooser: Chooser, choice: Choice, whole: Sample, output: Output, packings: list[float]) -> None:
+    output.meets_constraints = choice.meets_constraints
+    edges = 0 if whole.edge_index is None else whole.edge_index.shape[1]
+    chooser.see(Trip(choice.plan, len(whole.x), edges, output.stages, packings))

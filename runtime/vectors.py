@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import io
 from contextlib import closing
-from itertools import product
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from gcodec.runtime import wire
 from gcodec.runtime.agreement import TOLERANCE, codec_error, relative_error, table_fault
 from gcodec.runtime.errors import BundleError, InputError
-from gcodec.runtime.manifest import VECTORS, Decoding, PlanInfo, Side
+from gcodec.runtime.manifest import Decoding, PlanInfo, Side
 from gcodec.runtime.model import load
 from gcodec.runtime.request import Engine, Observer, Request
 from gcodec.runtime.sample import Sample
@@ -82,24 +81,24 @@ def check_side(
 ) -> Finding:
     if side.is_idle:
         raise BundleError(f"{side.folder}: the model has no cut, so the edge has no code; verify the device's folder")
-    searches = {search.name: search for part in side.plans[0].partitions for search in part.searches}
-    decodings = {decoding.name: decoding for part in side.plans[0].partitions for decoding in part.decodings}
     faults: list[str] = []
     errors = [0.0]
 
     def observe(step: str, features: NDArray[Any] | None, table: NDArray[Any] | None) -> None:
         if features is not None and table is not None:
-            fault = table_fault(features, table, searches[step].k, searches[step].loop)
+            search = next(search for part in plan.partitions for search in part.searches if search.name == step)
+            fault = table_fault(features, table, search.k, search.loop)
             faults.extend([f"{step}: {fault}"] if fault else [])
             table[...] = case[f"v/{step}"]
         elif features is not None:
-            errors.append(_codec_error(decodings[step], features, case))
+            decoding = next(x for part in plan.partitions for x in part.decodings if x.name == step)
+            errors.append(_codec_error(decoding, features, case))
             features[...] = case[f"v/{step}"]
 
     with closing(open_engine(observe)) as engine:
-        for case in unpack_vectors(side.read(VECTORS)):
+        for plan, case in _cases(side):
             try:
-                errors.extend([_run_case(side, engine, plan, case) for plan in side.plans])
+                errors.append(_run_case(side, engine, plan, case))
             except InputError as error:
                 faults.append(str(error))
     if (
@@ -111,11 +110,18 @@ def check_side(
     return Finding(side.title, float("inf") if faults else max(errors), "".join(faults[:1]), basis)
 
 
+def _cases(side: Side) -> Iterator[tuple[PlanInfo, dict[str, NDArray[Any]]]]:
+    """Of each plan that this side has a part in."""
+    side.require_checks()
+    for plan in side.plans if side.name == "device" else side.split_plans:
+        yield from ((plan, case) for case in unpack_vectors(side.read(str(plan.vectors))))
+
+
 def _payloads(side: Side, engine: Engine) -> list[bytes]:
     """An observer makes a GPU launch its kernels one by one, so without this the way that requests run is unchecked."""
     given: list[bytes] = []
     with closing(engine):
-        for case, plan in product(unpack_vectors(side.read(VECTORS)), side.plans):
+        for plan, case in _cases(side):
             try:
                 _run_case(side, engine, plan, case, given.append)
             except InputError as error:
@@ -125,11 +131,14 @@ def _payloads(side: Side, engine: Engine) -> list[bytes]:
 
 def check_link(side: Side, edge: str) -> str:
     """Raises unless the edge accepts this device and answers each stored input. Its own `verify` checks its code."""
-    if len(side.plans[0].partitions) == 1:
+    if not side.split_plans:
         raise BundleError(f"{side.folder}: the model has no cut, so it has no link to check; leave out --edge")
-    cases = unpack_vectors(side.read(VECTORS))
-    with load(side.folder, edge=edge, allow_untrained=True, fallback=False) as model:
-        for case in cases:
+    cases, first = [(plan, case) for plan, case in _cases(side) if plan.is_split], side.split_plans[0]
+    with load(
+        side.folder, edge=edge, allow_untrained=True, fallback=False, model=first.model.name, mapping=first.name
+    ) as model:
+        for plan, case in cases:
+            model.use(plan.model.name, plan.name)
             model(case["x"], case.get("edge_index"))
     return f"{'passed':<9}  the link to {edge}: {len(cases)} requests were answered"
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import cache
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -26,16 +28,45 @@ def digests(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
-def stored_source(bundle: Path, device: Side) -> Source:
+def keep(name: str, content: bytes, files: dict[str, bytes]) -> str:
+    """Adds a file, unless an equal one is there, and gives its name. Later ones of one name are numbered."""
+    stem, _, suffix = name.partition(".")
+    for number in count(2):
+        if files.setdefault(name, content) == content:
+            break
+        name = f"{stem}{number}.{suffix}"
+    return name
+
+
+def keep_source(source: Source, files: dict[str, bytes]) -> list[str]:
+    """Gives the names of its architecture and its weights. Mappings of one model share the second."""
+    weights = keep(f"{STEM}.safetensors", safetensors.numpy.save(source.weights), files)
+    stem = weights.partition(".")[0]
+    own = source.files(stem)
+    name = f"{stem}.json"
+    written = own.pop(name)
+    architecture = keep(name if files.get(name, written) == written else f"{stem}-mapping.json", written, files)
+    files.update(own)
+    return [architecture, weights]
+
+
+def stored_sources(bundle: Path, device: Side) -> list[Source]:
+    """The model of each plan, as it was written."""
     paths = [bundle / FOLDER / name for name in device.manifest["reference"]]
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
     if digests(files) != device.manifest["reference"]:
         raise BundleError(
             f"{bundle / FOLDER} is missing, damaged or from another compile; recompile, or verify each side's folder"
         )
-    architecture = parse_architecture(json.loads(files[f"{STEM}.json"]))
-    weights = safetensors.numpy.load(files[f"{STEM}.safetensors"])  # even random ones, which NumPy might draw otherwise
-    return Source(architecture, weights, architecture.weights is not None)
+
+    @cache
+    def read(written: str, weights: str) -> Source:
+        architecture = parse_architecture(json.loads(files[written]))
+        # Even random weights are stored, since another NumPy might draw others.
+        return Source(architecture, safetensors.numpy.load(files[weights]), architecture.weights is not None)
+
+    entries = [plan for model in device.manifest["models"] for plan in model["plans"]]
+    return [read(*entry.get("reference", [f"{STEM}.json", f"{STEM}.safetensors"])) for entry in entries]
 
 
 def stored_vectors(plan: Plan) -> bytes:

@@ -63,7 +63,9 @@ typedef struct gcodec_bundle {
   const char *side; /* "device" or "edge" */
   const char *target;
   uint32_t plan_count;
-  const gcodec_plan *plans; /* the architecture's own cuts first; then, on a device with a fallback, one with none */
+  /* Model by model, from the most accurate: its plans with cuts and then, unless there is no fallback, one with
+   * none. A plan has the same position on both sides, but the edge's list ends at the last plan with a cut. */
+  const gcodec_plan *plans;
 } gcodec_bundle;
 
 typedef enum gcodec_type { GCODEC_FLOAT32 = 0, GCODEC_FLOAT64 = 1 } gcodec_type;

@@ -59,13 +59,15 @@ class _Writer:
         self.lines = ['#include "gpu.h"']
         self.launched = [kernel for kernel in functions if isinstance(kernel, GpuKernel)]
         self.series = 0
+        self.defined: dict[str, str] = {}
         self.names = (f"generated{number}" for number in count())
 
     def define(self, declaration: str) -> str:
         """Adds a static definition, in which the first `@` stands for its name, and returns that name."""
-        name = next(self.names)
-        self.lines.append("static " + declaration.replace("@", name, 1))
-        return name
+        if declaration not in self.defined:  # so plans share their model, and the steps that they have in common
+            self.defined[declaration] = name = next(self.names)
+            self.lines.append("static " + declaration.replace("@", name, 1))
+        return self.defined[declaration]
 
     def array(self, element: str, items: Iterable[str]) -> str:
         items = list(items)
@@ -76,8 +78,7 @@ class _Writer:
         for function in (function for kernel, function in self.functions.items() if kernel not in self.launched):
             parameters = ["int32_t"] * 3 + ["int32_t *"] + ["const void *"] * len(function.scratch_offsets)
             self.lines.append(f"int32_t {function.symbol}({', '.join(parameters)});")
-        model = self.model(program.plans[0].plan.source)
-        plans = self.array("gcodec_plan", (self.plan(code, model) for code in program.plans))
+        plans = self.array("gcodec_plan", (self.plan(code, self.model(code.plan.source)) for code in program.plans))
         fields = [
             _braces(c_string(program.side), c_string(program.target.name), len(program.plans), plans),
             self.array("const partition_code *", map(self.partitions, program.plans)),

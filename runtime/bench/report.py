@@ -26,6 +26,7 @@ def describe(report: Mapping[str, Any]) -> str:
     amounts = f"{energy['mj']:,.2f} mJ a request, {energy['pipelined_mj']:,.2f} mJ pipelined; " if energy["mj"] else ""
     rows = {
         "link": report["link"],
+        **_dispatch(report.get("dispatch")),
         "latency": "  ".join(f"{rank} {value:.3f} ms" for rank, value in report["latency_ms"].items()),
         "throughput": f"{report['throughput_per_s']:,.1f} requests a second, pipelined",
         "payloads": report["ran_on"] != "device" and each_way(report["bytes"]),
@@ -41,6 +42,20 @@ def describe(report: Mapping[str, Any]) -> str:
         *(f"  {x['p50_ms']:10.3f} ms  {_PLACES[x['place']].format(x['partition'])}" for x in report["stages"]),
     ]
     return "\n".join(map(printable, lines))
+
+
+def _dispatch(dispatch: Mapping[str, Any] | None) -> dict[str, str]:
+    if not dispatch:
+        return {}
+    latency, energy = dispatch["constraints"].values()
+    within = f"{latency:g} ms, which {dispatch['within_latency']:.1%} of single requests kept" if latency else ""
+    unmet = dispatch["unmet_requests"] and f"no choice met them for {dispatch['unmet_requests']:,} requests"
+    return {
+        "bounds": "; ".join(filter(None, [within, energy and f"{energy:g} mJ", unmet])) or "none",
+        "choices": "; ".join(
+            f"{x['model']} ({x['mapping']}) {x['requests']:,} {x['phase']}" for x in dispatch["choices"]
+        ),
+    }
 
 
 def timeline(phases: Mapping[str, Phase]) -> bytes:

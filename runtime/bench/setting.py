@@ -30,12 +30,12 @@ def describe_link(link: Link | None) -> str | None:
 
 @contextmanager
 def measured_model(bundle: Path, edge: str | None, link: Link | None, **settings: Any) -> Iterator[Model]:
-    """It never falls back, so every figure is of the plan that was asked for."""
+    """It never falls back, so every figure is of the plan that was asked for, or that a zoo chose."""
     with ExitStack() as opened:
         transport: str | TlsTransport | None = edge
         if link:
             device = Side(find_side(bundle, "device"))
-            if len(device.plans[0].partitions) == 1:
+            if not device.split_plans:
                 raise GcodecError(
                     f"{bundle} has no cut, so nothing would cross a link; leave out --bandwidth and --rtt"
                 )

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
 
 from gcodec.runtime.edge.log import Log
 from gcodec.runtime.engines import open_engine
 from gcodec.runtime.errors import BundleError, GcodecError
 from gcodec.runtime.link.credentials import REVOKED, open_credentials, read_revoked
-from gcodec.runtime.manifest import MANIFEST, Side, find_side
-from gcodec.runtime.request import Request
+from gcodec.runtime.manifest import MANIFEST, PlanInfo, Side, find_side
+from gcodec.runtime.request import Engine, Request
 
 if TYPE_CHECKING:
     Stamp = list[tuple[str, int, int, int]]
@@ -26,7 +26,22 @@ _RETRY_SECONDS = 10.0
 
 
 class Served:
-    """One edge folder, loaded. Its engine is freed once it is retired and no request holds it."""
+    """One plan of a loaded folder. The folder's engine is freed once it is retired and no request holds it."""
+
+    def __init__(self, plan: PlanInfo, engine: Engine) -> None:
+        self.plan, self.engine, self.request = plan, engine, Request(plan)
+        self.quick_sizes: dict[int, int] = {}  # for each partition, a payload size that last took little time
+        self.timings: dict[int, Timing] = {}  # of each partition's last run
+
+
+class Timing(NamedTuple):
+    ended: float
+    seconds: float
+    nodes: int
+
+
+class Loaded:
+    """One edge folder."""
 
     def __init__(self, folder: Path, backend: str, threads: int | None) -> None:
         side = Side(folder)
@@ -34,12 +49,12 @@ class Served:
             raise BundleError(f"{folder} is the device's folder; serve the edge folder beside it")
         if side.is_idle:
             raise BundleError(f"{folder}: the model has no cut, so the edge has no work; run the device's folder alone")
-        self.folder, self.plan = folder, side.plans[0]
+        self.folder, self.name = folder, side.bundle_name
         self.authority, self.context = open_credentials(folder, is_server=True)
-        self.key = self.authority, bytes.fromhex(self.plan.id)
-        self.engine, self.request = open_engine(side, backend, threads), Request(self.plan)
-        self.title = f"{self.plan.model.name} (plan {self.plan.id[:8]})"
-        self.quick_sizes: dict[int, int] = {}  # for each partition, a payload size that last took little time
+        engine, plans = open_engine(side, backend, threads), side.split_plans
+        self.plans = {(self.authority, bytes.fromhex(plan.id)): Served(plan, engine) for plan in plans}
+        self.key = frozenset(self.plans)
+        self.title = f"{self.name} (plan {plans[0].id[:8]}{f' and {len(plans) - 1} more' * (len(plans) > 1)})"
 
 
 class Catalog:
@@ -51,7 +66,8 @@ class Catalog:
         self._listings: dict[Path, list[Path]] = {path: [] for path in paths if path not in self._named}
         self._stamps: dict[Path, Stamp] = {}
         self._retries: dict[Path, float] = {}
-        self._versions: dict[Path, list[Served]] = {}  # the one on disk, after the one that it replaced
+        self._versions: dict[Path, list[Loaded]] = {}  # the one on disk, after the one that it replaced
+        self.bundles: dict[frozenset[tuple[str, bytes]], Loaded] = {}
         self.plans: dict[tuple[str, bytes], Served] = {}
         self.contexts: dict[str, ssl.SSLContext] = {}
         self.revoked: frozenset[str] = frozenset()
@@ -90,10 +106,11 @@ class Catalog:
         for problem in problems - self._problems:
             self._log(f"not loaded: {problem}")
         self._problems = problems
-        plans = {served.key: served for versions in self._versions.values() for served in versions}
-        earlier, self.plans = self.plans, plans
-        self.contexts = {served.authority: served.context for served in plans.values()}
-        for verb, these, others in (("added", plans, earlier), ("retired", earlier, plans)):
+        bundles = {loaded.key: loaded for versions in self._versions.values() for loaded in versions}
+        earlier, self.bundles = self.bundles, bundles
+        self.plans = {key: served for loaded in bundles.values() for key, served in loaded.plans.items()}
+        self.contexts = {loaded.authority: loaded.context for loaded in bundles.values()}
+        for verb, these, others in (("added", bundles, earlier), ("retired", earlier, bundles)):
             for key in these.keys() - others.keys():
                 self._log(f"{verb} {these[key].title}", always=True)
 
@@ -106,11 +123,11 @@ class Catalog:
         if stamp != self._stamps.get(path) or monotonic() > self._retries.get(path, math.inf):
             # The cause of a failure may lie outside the files, as with a GPU that is not up yet.
             self._stamps[path], self._retries[path] = stamp, monotonic() + _RETRY_SECONDS
-            served = Served(folder, self._backend, self._threads)
+            loaded = Loaded(folder, self._backend, self._threads)
             del self._retries[path]
             # A link that was moved to another folder has overwritten nothing.
-            others = [x for x in self._versions.get(path, []) if x.key != served.key and x.folder == folder]
-            self._versions[path] = [*others[-1:], served]
+            others = [x for x in self._versions.get(path, []) if x.key != loaded.key and x.folder == folder]
+            self._versions[path] = [*others[-1:], loaded]
 
 
 def _is_bundle(path: Path) -> bool:

@@ -58,13 +58,16 @@ class Peer:
         self._authority = authority
 
     def next_task(self) -> Task | None:
-        """Answers greetings on the way."""
+        """Answers greetings and probes of the link on the way."""
         while self.has_room and (frame := self.reader.pop()):
             header, served, self._served = frame.header, self._served, None
             assert served
             self.progressed_at = monotonic()
             if header.kind == Kind.HELLO:
                 self._say(frames.encode(Header(Kind.READY, number=header.number, plan=header.plan)))
+                continue
+            if header.kind == Kind.PROBE and not header.partition:  # only the link is being timed
+                self._say(frames.encode(Header(Kind.REPLY, partition=1, number=header.number, plan=header.plan)))
                 continue
             self.waiting += 1
             self._waiting_bytes += served.plan.output_bytes
@@ -114,7 +117,7 @@ class Peer:
         self.channel.send(frame)
 
     def _admit(self, header: Header) -> bool:
-        if header.kind not in (Kind.HELLO, Kind.REQUEST):
+        if header.kind not in (Kind.HELLO, Kind.REQUEST, Kind.PROBE):
             raise ProtocolError(f"a device cannot send a frame of kind {header.kind}")
         served = self._served = self._catalog.plans.get((self._authority, header.plan))
         if served is None:
@@ -124,11 +127,14 @@ class Peer:
             self._log(f"{self.name}: {text}")
             self._say(frames.encode_error(Reason.UNKNOWN_PLAN, text, header))
             return False
-        most = served.plan.output_bytes if header.kind == Kind.REQUEST else 0
+        most = (
+            served.plan.output_bytes
+            if header.kind == Kind.REQUEST
+            else frames.PROBE_BYTES * (header.kind == Kind.PROBE)
+        )
         if max(header.size, header.payload_size) > most:
             raise ProtocolError(f"a frame is past this plan's limit of {most:,} bytes")
-        if header.kind == Kind.REQUEST and not (
-            header.partition % 2 and header.partition < len(served.plan.partitions)
-        ):
+        runs = header.kind == Kind.REQUEST or (header.kind == Kind.PROBE and header.partition)
+        if runs and not (header.partition % 2 and header.partition < len(served.plan.partitions)):
             raise ProtocolError(f"partition {header.partition} is not one of the edge's")
         return True

@@ -50,7 +50,7 @@ def serve(
     server = EdgeServer(catalog, listen, most_devices, timeout, log)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.drain())
-    names = ", ".join(sorted({served.plan.model.name for served in catalog.plans.values()}))
+    names = ", ".join(sorted({loaded.name for loaded in catalog.bundles.values()}))
     print(printable(f"serving {names or 'no bundle yet'} on {server.address}"), flush=True)
     server.run()
     if server.has_failed:
@@ -209,7 +209,7 @@ class EdgeServer:
             self.has_failed = True
             self.drain()
         peer.answer(task)
-        self._requests += 1
+        self._requests += not task.is_probe
         self._busy_seconds += task.seconds
 
     def _check(self, peer: Peer, now: float) -> None:

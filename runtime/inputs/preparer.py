@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gcodec.runtime.arrays import checked_sample
+from gcodec.runtime.arrays import checked_sample, parts_of
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.inputs.cloud import Cloud, cloud_of_array
 from gcodec.runtime.inputs.files import read_file
@@ -38,7 +38,7 @@ class Preparer:
         if isinstance(raw, str):
             return checked_sample(model, *self._table.graph(raw, model.window or 0)), None
         if model.kind == "graph":
-            return checked_sample(model, *(raw if isinstance(raw, tuple) and len(raw) == 2 else [raw])), None
+            return checked_sample(model, *parts_of(model, raw)), None
         x, rows = (
             prepare_cloud(raw, model, up)
             if isinstance(raw, Cloud)

@@ -9,16 +9,17 @@ import threading
 from collections import defaultdict, deque
 from contextlib import closing
 from time import perf_counter
+from typing import Callable, Sequence
 
 from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Refusal, Unreachable, printable
 from gcodec.runtime.link import frames
 from gcodec.runtime.link.bell import Bell
 from gcodec.runtime.link.frames import Frame, Header, Kind, ProtocolError, Reason
 from gcodec.runtime.link.gauge import Gauge
-from gcodec.runtime.link.packing import Packer
+from gcodec.runtime.link.packing import Encoding, Packer
 from gcodec.runtime.link.session import Session
 from gcodec.runtime.link.transport import CONNECT_SECONDS, Transport
-from gcodec.runtime.link.visit import Visit
+from gcodec.runtime.link.visit import Echo, Probe, Visit
 from gcodec.runtime.manifest import PlanInfo
 
 # A working edge speaks four times a second. With nothing to fall back on, giving up sooner would gain nothing.
@@ -38,11 +39,11 @@ class RemoteEdge:
     The edge keeps nothing between visits, so sending a request again is safe.
     """
 
-    def __init__(self, transport: Transport, plan: PlanInfo, deadline: float, patient: bool) -> None:
-        self._transport, self._plan, self._deadline, self._patient = transport, plan, deadline, patient
-        self._plan_id, self._process = bytes.fromhex(plan.id), os.getpid()
-        self._packers: dict[int, Packer] = defaultdict(Packer)
-        self._gauge = Gauge()
+    def __init__(self, transport: Transport, plans: Sequence[PlanInfo], deadline: float, patient: bool) -> None:
+        self._transport, self._plans, self._deadline, self._patient = transport, plans, deadline, patient
+        self._process = os.getpid()
+        self._packers: dict[tuple[bytes, int], Packer] = defaultdict(Packer)
+        self.gauge = Gauge()
         self._lock = threading.Lock()  # over the session and the visits
         self._receiving = threading.Lock()  # taken first, by the one thread that may read
         self._posting = threading.Lock()  # of its own, so that a pipeline never waits on the socket
@@ -50,9 +51,11 @@ class RemoteEdge:
         self._failure: Exception | None = None  # that a caller met while it read
         self._visits: dict[int, Visit] = {}
         self._outbox: deque[Visit] = deque()
-        self._number = 0
+        self._number, self._answered_at = 0, 0.0
+        self._given_up = 0  # of the visits
         self._problem: GcodecError = self._named(Unreachable("it has not answered"))
         self._was_reached, self._next_warning, self._pause = False, 0.0, _FIRST_PAUSE
+        self._was_connected = False  # in the latest attempt
         self._stopping, self._tried = threading.Event(), threading.Event()
         self._bell = Bell()
         self._thread = threading.Thread(target=self._keep_connected, name="gcodec link", daemon=True)
@@ -61,6 +64,22 @@ class RemoteEdge:
     @property
     def is_down(self) -> bool:
         return self._session is None and isinstance(self._problem, Unreachable)
+
+    @property
+    def is_usable(self) -> bool:
+        """Connected, and not still carrying visits that were given up."""
+        return self._session is not None and not self._given_up
+
+    def check_accepted(self) -> None:
+        if self._session is None and isinstance(self._problem, Refusal):
+            raise self._copy_of_problem()
+
+    def probe(self, plan: PlanInfo, partition: int, body: bytes, done: Callable[[Echo | None], None]) -> None:
+        """Never waits, so `done` may call it."""
+        if os.getpid() == self._process and self._post(Probe(plan, partition, body, done)):
+            self._bell.ring()
+        else:
+            done(None)
 
     def await_first_attempt(self) -> None:
         self._tried.wait(3 * CONNECT_SECONDS)
@@ -78,6 +97,8 @@ class RemoteEdge:
         if session and visit.overlapped is None and not self._receiving.locked():
             with self._receiving:
                 self._attend(session, number)
+        if visit.patience and number in self._visits:
+            self._bell.ring()  # so that the link's thread watches the clock for it
 
     def _post(self, visit: Visit) -> bool:
         with self._posting:
@@ -86,12 +107,15 @@ class RemoteEdge:
             return self._session is not None
 
     def _dispatch(self, visit: Visit) -> tuple[Session | None, int]:
-        rate = self._gauge.rate
-        encoding, body = self._packers[visit.partition].pack(visit.payload, rate, visit.overlapped)
+        rate = self.gauge.rate
+        if visit.kind == Kind.PROBE:
+            encoding, body = Encoding.PLAIN, bytes(visit.payload)
+        else:
+            encoding, body = self._packers[visit.plan_id, visit.partition].pack(visit.payload, rate, visit.overlapped)
         with self._lock:
             self._number = number = self._number % 0xFFFFFFFF + 1
             sizes = len(body), len(visit.payload), frames.saturated(rate / 125)
-            header = Header(Kind.REQUEST, encoding, 0, visit.partition, number, self._plan_id, *sizes)
+            header = Header(visit.kind, encoding, 0, visit.partition, number, visit.plan_id, *sizes)
             visit.frame, self._visits[number] = frames.encode(header, body), visit
             if self._session:
                 if len(self._visits) == 1:
@@ -148,8 +172,11 @@ class RemoteEdge:
     def _keep_connected(self) -> None:
         try:
             while not self._stopping.is_set():
+                began = perf_counter()  # an attempt that timed out has paused enough
                 self._lose(self._attempt())
-                resume_at = perf_counter() + self._pause * random.SystemRandom().uniform(0.5, 1)
+                resume_at = (
+                    perf_counter() if self._was_connected else began
+                ) + self._pause * random.SystemRandom().uniform(0.5, 1)
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
                 while perf_counter() < resume_at and not self._stopping.wait(_FIRST_PAUSE / 2):
                     with self._lock:
@@ -159,8 +186,10 @@ class RemoteEdge:
 
     def _attempt(self) -> GcodecError:
         """Connects, and works until that fails. Gives the cause."""
+        self._was_connected = False
+        self.gauge.doubt()
         try:
-            session = Session(self._transport.connect(), self._plan, self._gauge, self._bell.fileno(), self._take)
+            session = Session(self._transport.connect(), self._plans, self.gauge, self._bell.fileno(), self._take)
             with closing(session):
                 try:
                     self._converse(session)
@@ -177,8 +206,9 @@ class RemoteEdge:
             return self._named(self._transport.refusal(error) or Unreachable(reason))
 
     def _converse(self, session: Session) -> None:
+        patience = 0.0
         while not self._stopping.is_set():
-            session.wait(0 if self._outbox else min(_TICK_SECONDS, self._deadline / 4))
+            session.wait(0 if self._outbox else min(_TICK_SECONDS, self._deadline / 4, patience))
             self._bell.silence()
             if self._outbox:
                 self._dispatch(self._outbox.popleft())
@@ -190,10 +220,25 @@ class RemoteEdge:
                     self._adopt(session)
                 session.check(bool(self._visits), _PATIENT_SILENCE_SECONDS if self._patient else _SILENCE_SECONDS)
                 self._expire()
+                patience = self._give_up_late()
+
+    def _give_up_late(self) -> float:
+        """Gives the seconds until one could be late. Those behind a late one would be as late."""
+        hurried = [visit for visit in self._visits.values() if visit.patience and not visit.is_given_up]
+        if not hurried:
+            return _TICK_SECONDS
+        left = max(hurried[0].sent_at, self._answered_at) + (hurried[0].patience or 0) - perf_counter()
+        if left > 0 and not self._given_up:
+            return left
+        self._given_up += len(hurried)
+        for visit in hurried:
+            visit.is_given_up, visit.outcome = True, self._named(Unreachable("its answer is late"))
+            visit.notify()
+        return _TICK_SECONDS
 
     def _adopt(self, session: Session) -> None:
         _log.info("edge %s: connected", self._transport.name)
-        self._session, self._was_reached = session, True
+        self._session, self._was_reached, self._was_connected = session, True, True
         self._problem = self._named(Unreachable("the connection was lost"))
         for visit in self._visits.values():
             self._send(session, visit)
@@ -212,14 +257,21 @@ class RemoteEdge:
                 self._warn(str(error))
             self._settle(header.number, error)
         elif visit:  # or it is past its deadline
-            if (header.plan, header.partition) != (self._plan_id, visit.partition + 1):
+            if (header.plan, header.partition) != (visit.plan_id, visit.partition + 1):
                 raise ProtocolError("its reply does not fit the request")
             visit.answered_at, self._pause = now, _FIRST_PAUSE
-            self._gauge.see_visit(visit.sent_at, now, header.held_us / 1e6, max(len(visit.frame), header.size))
+            held, self._answered_at = header.held_us / 1e6, now
+            self.gauge.see_visit(visit.sent_at, now, held, len(visit.frame), frames.HEADER_BYTES + header.size)
+            if visit.partition:
+                compute = header.compute_us / 1e6
+                self.gauge.see_wait(now, held, compute if compute <= held else 0.0)  # a probe's may be a recent run's
             self._settle(header.number, frame)
 
     def _settle(self, number: int, outcome: Frame | GcodecError) -> None:
-        if visit := self._visits.pop(number, None):
+        visit = self._visits.pop(number, None)
+        if visit and visit.is_given_up:
+            self._given_up -= 1
+        elif visit:
             visit.outcome = outcome
             visit.notify()
 

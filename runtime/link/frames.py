@@ -11,6 +11,7 @@ from gcodec.runtime.errors import LinkError
 MAGIC = b"GCDC"
 VERSION = 1
 TEXT_BYTES = 1024
+PROBE_BYTES = 1 << 18
 NO_PLAN = bytes(16)
 _HEADER = struct.Struct("<4sBBBBII16sIIIII")
 HEADER_BYTES = _HEADER.size
@@ -24,6 +25,7 @@ class Kind(IntEnum):
     REPLY = 4
     ERROR = 5
     ALIVE = 6
+    PROBE = 7
 
 
 class Reason(IntEnum):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import select
 from time import perf_counter
-from typing import Callable
+from typing import Callable, Sequence
 
 from gcodec.runtime.errors import Unreachable
 from gcodec.runtime.link import frames
@@ -20,13 +20,20 @@ class Session:
     """For one thread at a time, apart from the two waits. `take` is given each reply or error, with its time."""
 
     def __init__(
-        self, channel: Channel, plan: PlanInfo, gauge: Gauge, alarm: int, take: Callable[[Frame, float], None]
+        self,
+        channel: Channel,
+        plans: Sequence[PlanInfo],
+        gauge: Gauge,
+        alarm: int,
+        take: Callable[[Frame, float], None],
     ) -> None:
-        self._channel, self._plan, self._gauge, self._take = channel, plan, gauge, take
+        self._channel, self._plans, self._gauge, self._take = channel, plans, gauge, take
+        self._most_bytes = max(plan.output_bytes for plan in plans)
         self._reader = FrameReader(self._admit)
         self.is_ready = False
         self.expecting_since = self._heard_at = perf_counter()
         self._heard_bytes, self._greeted_at = 0, 0.0
+        self._greetings = self._unanswered = 0
         # Unlike `poll`, `epoll` lets one thread change what another waits for, without waking it.
         self._background, self._events = select.epoll(), select.EPOLLIN
         self._background.register(alarm, select.EPOLLIN)
@@ -63,8 +70,11 @@ class Session:
             if frame.header.kind != Kind.READY:
                 self._take(frame, now)
             elif self._greeted_at:
-                self._gauge.see_greeting(now - self._greeted_at)
-                self._greeted_at, self.is_ready = 0.0, True
+                if self._unanswered == self._greetings:
+                    self._gauge.see_greeting(now - self._greeted_at)
+                self._unanswered -= 1
+                if not self._unanswered:
+                    self._greeted_at, self.is_ready = 0.0, True
 
     def check(self, expects_replies: bool, patience: float) -> None:
         """Greets the edge when that is due, and gives up on one that is silent while an answer is."""
@@ -72,7 +82,9 @@ class Session:
         is_idle = not expects_replies and now > self._heard_at + _GREETING_SECONDS
         if self._channel.is_secure and not self._greeted_at and (is_idle or not self.is_ready):
             self._greeted_at = self.expecting_since = now
-            self.send(frames.encode(Header(Kind.HELLO, plan=bytes.fromhex(self._plan.id))))
+            plans = self._plans[:1] if self.is_ready else self._plans  # all at first, to know that each is served
+            self._greetings = self._unanswered = len(plans)
+            self.send(b"".join(frames.encode(Header(Kind.HELLO, plan=bytes.fromhex(plan.id))) for plan in plans))
         silence = now - max(self._heard_at, self.expecting_since)
         allowed = patience + 2 * self._gauge.round_trip if self.is_ready else CONNECT_SECONDS
         if silence > allowed and (expects_replies or self._greeted_at or not self.is_ready):
@@ -89,7 +101,7 @@ class Session:
             self._background.modify(self._channel.fileno(), events)
 
     def _admit(self, header: Header) -> bool:
-        most = self._plan.output_bytes if header.kind == Kind.REPLY else frames.TEXT_BYTES
+        most = self._most_bytes if header.kind == Kind.REPLY else frames.TEXT_BYTES
         if header.size > most or header.payload_size > most:
             raise ProtocolError("it sent a frame too long for this model")
         return header.kind in (Kind.READY, Kind.REPLY, Kind.ERROR)

@@ -71,8 +71,14 @@ def history(root: Path, side: str, name: str) -> dict[str, Any]:
     has_two = _target(_previous(link)) not in (None, _target(link))
     is_back = has_two and _target(_withdrawn(link)) == _target(_previous(link))
     manifests = (json.loads((path / "manifest.json").read_bytes()) for path in [link, _previous(link)][: 1 + has_two])
-    plans = [*(manifest["models"][0]["plans"][0]["id"] for manifest in manifests), None]
+    plans = [*map(_plan_ids, manifests), None]
     return {"newer": plans[is_back], "older": plans[not is_back], "is_back": is_back}
+
+
+def _plan_ids(manifest: dict[str, Any]) -> list[str]:
+    """The same on both sides: the first plan, and all those with a cut."""
+    plans = [plan for model in manifest["models"] for plan in model["plans"]]
+    return [plan["id"] for plan in plans if plan is plans[0] or len(plan["partitions"]) > 1]
 
 
 def roll_back(root: Path, side: str, name: str) -> None:

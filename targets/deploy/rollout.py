@@ -62,7 +62,7 @@ class Rollout:
         self._bundle, self._access = bundle, access
         self._device_side, self._edge_side = _both_sides(bundle)
         self._devices, self._edge = list(dict.fromkeys(devices)), edge
-        self._name = file_name(name or self._device_side.plans[0].model.name)
+        self._name = file_name(name or self._device_side.bundle_name)
         if (not devices and not edge) or "" in (*devices, edge):
             raise GcodecError("name the machines, with --device USER@HOST and --edge USER@HOST")
         if not devices and self._edge_side.is_idle:

@@ -1,7 +1,9 @@
 """A small zoo, whose models differ in accuracy, work and node bound."""
 
+from gcodec.compiler.bundle.write import compile_zoo
+from gcodec.compiler.costs.system import System
 from gcodec.compiler.zoo import Constraints, Figure, Figures, Mapped, Member, Settings, Zoo
-from support.bundles import LABELS
+from support.bundles import LABELS, runnable
 from support.models import COMMUNICATE, aggregate, combine, knn, make_source, points, pool
 
 
@@ -31,3 +33,9 @@ ZOO = Zoo(
     ],
     Settings(name="shapes", constraints=Constraints(max_latency_ms=500), bandwidths_mbps=[10, 40]),
 )
+
+
+def build_zoo(zoo, folder, device="host", edge="host"):
+    targets = runnable(device), runnable(edge)
+    compile_zoo(zoo, *targets, folder, System(*targets).route)
+    return folder
