@@ -44,7 +44,7 @@ def sends_input(source, architecture):
 
 @pytest.mark.parametrize("seed", [seed for seed in range(48) if seed % 8 < 3])
 def test_a_mapping_equals_exhaustive_search(seed):
-    architecture = random_source(seed).architecture
+    architecture = random_source(seed, extended=seed % 2).architecture
     conditions = Conditions(10 ** (5.5 + seed % 5 * 0.7), 1e-3 * (seed % 2), 1 + seed % 3)
     everything = [UNEVEN.expect(mapping, conditions) for mapping in every_mapping(architecture)]
     for objective, score in SCORES.items():
@@ -54,7 +54,7 @@ def test_a_mapping_equals_exhaustive_search(seed):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_mapping_keeps_the_result_and_sends_the_expected_bytes(seed):
-    source = random_source(seed)
+    source = random_source(seed, extended=seed % 2)
     x, edges = trial_samples(source.graph, 30)[-1]
     conditions = Conditions(10 ** (6 + seed % 4))
     for keep_local in (False, True):
@@ -67,7 +67,7 @@ def test_a_mapping_keeps_the_result_and_sends_the_expected_bytes(seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_payloads_are_costed_at_their_real_size(seed):
-    source = random_source(seed)
+    source = random_source(seed, extended=seed % 2)
     plan = make_plans(source)[0]
     expected = [transfer.size for transfer in SYSTEM.route(source.architecture).transfers]
     real = [plan.sent_bytes(index) for index in range(len(plan.partitions) - 1)]

@@ -1,0 +1,159 @@
+"""Cost tables: how they are measured, read and used."""
+
+import json
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+
+from gcodec.compiler.costs import work
+from gcodec.compiler.costs.bench import Hosts, open_pair
+from gcodec.compiler.costs.profile import profile
+from gcodec.compiler.costs.system import CostsFolder, System
+from gcodec.compiler.costs.table import TABLE, Grid, Machine
+from gcodec.compiler.costs.work import Work, estimate
+from gcodec.compiler.fused import Aggregate, Dense
+from gcodec.compiler.plans import make_plans
+from gcodec.runtime.cost import Conditions
+from gcodec.runtime.errors import GcodecError
+from gcodec.targets.deploy.ssh import Access
+from gcodec.targets.target import builtin_names, find_target
+from support import sshd
+from support.bundles import CLASSIFIER
+from support.costs import machine_table, profiled_folder
+from support.models import combine, make_source, points, pool, random_source
+
+PI = find_target("pi4")
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_every_target_has_an_estimate(name):
+    target = find_target(name)
+    expected = System(target, target).expect(CLASSIFIER.architecture, Conditions(10e6))
+    assert (expected.basis, expected.energy_basis) == ("estimated", "estimated") and target.name in expected.source
+    assert 0 < expected.seconds < 1 and target.power.idle_watts <= expected.joules / expected.seconds
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_the_costed_layers_are_those_that_the_passes_leave(seed):
+    source = random_source(seed)
+    nodes = source.architecture.input.nodes
+    compiled = 0
+    for node in (node for part in make_plans(source)[0].fused for node in part.nodes):
+        if isinstance(node.op, Dense):
+            compiled += node.op.weight.size * (nodes if node.inputs[0].type.kind.value == "node" else 1)
+        elif isinstance(node.op, Aggregate):
+            graph = node.inputs[0].type
+            edges = nodes * graph.degree(nodes) if graph.width else source.architecture.input.edges
+            compiled += edges * sum(layer.weight.size for layer in node.op.layers)
+    chain, items = System(PI, PI).items(source.architecture)
+    costed = sum(
+        math.prod(x.sizes) * (work.EDGE_LAYER_K if x.family == "edge_layer" else 1)
+        for item in items
+        if item.kind in ("combine", "aggregate")
+        for x in chain.links[item.position].work
+        if x.family in ("dense", "vector", "edge_layer")
+    )
+    # A pooled vector that is joined to every node is multiplied once, which the cost model does not know.
+    is_broadcast = any(type(node.op).__name__ == "Repeat" for node in source.graph.nodes)
+    assert costed == pytest.approx(compiled) or (is_broadcast and costed > compiled)
+
+
+def test_a_table_is_exact_at_its_entries_and_between_them_elsewhere():
+    table = machine_table(PI)
+    sizes = [(16, 4), (16, 64), (1024, 4), (1024, 64)]
+    seconds = [
+        factor and factor * estimate(PI, Work("pool", x)) for x, factor in zip(sizes, (1, 4, 2, None), strict=True)
+    ]
+    table.grids["pool"] = Grid(axes=[[16, 1024], [4, 64]], seconds=seconds)
+    machine = Machine(PI, table)
+
+    def factor(*sizes):
+        return machine.seconds(Work("pool", sizes)) / estimate(PI, Work("pool", sizes))
+
+    assert [factor(*x) for x in sizes] == pytest.approx([1, 4, 2, 2])
+    assert (factor(16, 16), factor(128, 4), factor(1, 1), factor(16, 9999)) == pytest.approx((2, 2**0.5, 1, 4))
+
+
+def test_energy_goes_by_operation_and_the_edge_costs_idle_power(tmp_path):
+    watts = {"watts": lambda family: 9.0 if "dense" in family else 3.0, "idle_watts": 2.0}
+    system = profiled_folder(tmp_path, **watts).system()
+    heavy = [combine(512), combine(512), pool("max")]
+    local = system.expect(make_source(points(1024), *heavy).architecture, Conditions())
+    assert local.energy_basis == "predicted" and 8.9 < local.joules / local.seconds < 9
+    remote = system.expect(
+        make_source(points(1024), {"op": "communicate"}, *heavy).architecture, Conditions(1e12, 0, 100)
+    )
+    assert 2 < remote.joules / remote.seconds < 2.1
+
+
+def test_a_table_for_anything_else_is_refused_with_the_command_that_renews_it(tmp_path):
+    profiled_folder(tmp_path)
+    with pytest.raises(
+        GcodecError, match=r"made for pi4 .* not pi5 .*`gcodec profile --device pi5 --edge i7 --costs /"
+    ):
+        CostsFolder("pi5", "i7", tmp_path).system()
+    whole = (tmp_path / TABLE).read_text()
+    good = json.loads(whole)
+    for content, cause in [
+        (json.dumps(good | {"kernel_version": 0}), "version 0 of the kernels"),
+        (json.dumps(good | {"edge": good["edge"] | {"grids": {}}}), "no whole grid for call"),
+        (whole.replace('"seconds":[', '"seconds":[1,', 1), "a time for each combination"),
+        (whole[:-9], "not valid JSON"),
+    ]:
+        (tmp_path / TABLE).write_text(content)
+        with pytest.raises(GcodecError, match=f"{cause}.*renew it with `gcodec profile --device pi4"):
+            CostsFolder("pi4", "i7", tmp_path).system()
+    with pytest.raises(GcodecError, match="there is no"):
+        CostsFolder("pi4", "i7", tmp_path / "misspelt").system()
+
+
+@pytest.fixture
+def few_sizes(monkeypatch):
+    for name, family in work.FAMILIES.items():
+        axes = {axis: sizes[: 1 + (axis == "nodes")] for axis, sizes in family.axes.items()}
+        monkeypatch.setitem(work.FAMILIES, name, replace(family, axes=axes))
+
+
+def test_profiling_over_ssh_with_a_simulated_sensor(tmp_path, few_sizes):
+    rail = tmp_path / "sys/bus/i2c/drivers/ina3221x/0-0041/iio:device1"
+    rail.mkdir(parents=True)
+    (rail / "rail_name_0").write_text("VDD_IN\n")
+    (rail / "in_power0_input").write_text("4000\n")
+    folder = CostsFolder("host", "host", tmp_path)
+    with sshd.machines(tmp_path) as config:
+        access = Access(python=sys.executable, config=config)
+        with open_pair(folder.device, folder.edge, Hosts("pi-a", "server", access, None, 1, tmp_path / "sys")) as pair:
+            folder.keep(profile(pair), print)
+            good, bad = pair.measure(
+                [(CLASSIFIER, Conditions(2e6)), (replace(CLASSIFIER, weights=Missing()), Conditions())]
+            )
+        for hosts, cause in [
+            (Hosts("offline", None, access), "offline: .*ssh"),
+            (Hosts("pi-a", None, access), "x86_64"),
+        ]:
+            with pytest.raises(GcodecError, match=cause), open_pair(PI, folder.edge, hosts):
+                pass
+    system = folder.system()
+    assert not system.link.is_loopback and system.link.round_trip > 0
+    assert system.power[:3] == pytest.approx((4, 4, 4), rel=0.5) and "INA3221" in system.power.source
+    assert system.expect(CLASSIFIER.architecture, Conditions(2e6)).basis == "predicted"
+    assert good.seconds > 8 * good.wire_bytes / 2e6 > 0 and good.joules / good.seconds == pytest.approx(4, rel=0.5)
+    assert "no such tensor" in str(bad)
+
+
+class Missing(dict):
+    def __missing__(self, _):
+        raise GcodecError("no such tensor")
+
+
+def test_a_side_that_cannot_run_here_stays_estimated(tmp_path, few_sizes):
+    folder, said = CostsFolder("pi4", "host", tmp_path), []
+    with open_pair(folder.device, folder.edge) as pair:
+        folder.keep(profile(pair, said.append), print)
+    assert "The device stays estimated" in said[0] and "--device-host" in said[0]
+    expected = folder.system().expect(CLASSIFIER.architecture, Conditions(1e6))
+    assert (expected.basis, expected.source) == ("estimated", "from the specification of pi4")
+    with open_pair(PI, PI) as pair, pytest.raises(GcodecError, match="cannot run code for pi4"):
+        profile(pair)
