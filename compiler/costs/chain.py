@@ -49,6 +49,7 @@ class Chain:
         self.links: dict[int, Link] = {}  # an operation that makes no new value has none
         self.random_tables = 0
         self._positions: dict[Node, int] = {}
+        self.pooled_at: set[int] = set()  # the positions before which the features are one vector
         x: Node | None = None
         for position, (operation, node) in enumerate(zip(uncut.ops, operation_results(uncut), strict=True)):
             if self._find(node) is None:
@@ -56,6 +57,8 @@ class Chain:
                 self._positions[node] = position
                 self.random_tables |= isinstance(node.op, ops.RandomTable) << position
             x = x if node.type.is_graph else node
+            if x and x.type.kind is Kind.POOLED:
+                self.pooled_at.add(position + 1)
         self.result = self.input if x is None else self._positions[x]
         self.links.setdefault(self.input, Link(Node("input", ops.Input(spec.features, spec.normalize), (), 0)))
         self._plan = Plan(Source(uncut, {}, False), Graph(spec, self.links[self.result].node, 1))

@@ -61,7 +61,7 @@ class Kernels:
         work = [*lengths, *[self.dense(x, widths[0])] * on_nodes]
         if "relative" in parts and not is_projected:
             work.append(self.rows(x))
-        if is_projected and x.width > NARROW_INPUT:
+        if is_projected and x.width > NARROW_INPUT and len(parts) == 1:
             widths.insert(0, x.width)
         elif is_projected:
             work.append(self.gather(graph, widths[0], "projected", (x.width + 4) / 7))

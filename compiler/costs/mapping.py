@@ -142,7 +142,7 @@ class _Choices:
         side, segment = 1 - end.side, Segment(self._costs, 1 - end.side, end.live)
         for start, segment in self._costs.ending_at(end.position, side, end.live):
             self._offer(_State(start, side, segment.live), end, segment, segment.made)
-            for table in members(segment.needs):
+            for table in members(0 if start in self._chain.pooled_at else segment.needs):
                 if isinstance(self._chain.links[table].node.op, ops.Knn) and table + 1 < start:
                     again = segment.copy()
                     again.prepend(table)

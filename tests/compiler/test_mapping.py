@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gcodec.compiler import reference
+from gcodec.compiler.costs.chain import Chain
 from gcodec.compiler.costs.cuts import Cut, with_cuts, without_cuts
 from gcodec.compiler.costs.mapping import OBJECTIVES, best_mapping
 from gcodec.compiler.costs.system import System
@@ -30,7 +31,7 @@ def every_mapping(architecture):
 
     def choices(position):
         sample = next((x for x in reversed(range(position)) if uncut.ops[x].op == "sample"), None)
-        is_knn = sample is not None and uncut.ops[sample].method == "knn"
+        is_knn = sample is not None and uncut.ops[sample].method == "knn" and position not in Chain(uncut).pooled_at
         return [None, Cut(position), *[Cut(position, repeats=sample)] * is_knn]
 
     for cuts in itertools.product(*map(choices, range(len(uncut.ops)))):

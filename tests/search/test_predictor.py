@@ -137,7 +137,9 @@ def test_a_collection_keeps_what_it_measured_and_skips_a_failure(tmp_path, monke
 def offloading_folder(path):
     """A device so slow that everything is better done on the edge."""
     folder = profiled_folder(path, "host", "host")
-    folder.keep(folder.system().table.model_copy(update={"device": machine_table(folder.device, 1000)}), print)
+    table, slow = folder.system().table, machine_table(folder.device, 1e5).grids
+    table.device.grids.update({name: slow[name] for name in ("knn", "dense", "pooled_dense")})
+    folder.keep(table, print)
     return "--device", "host", "--edge", "host", "--costs", path
 
 
