@@ -4,7 +4,7 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,6 +47,10 @@ class Station:
             self._requests.writelines(parts)
             self._requests.flush()
 
+    def close(self) -> None:
+        with suppress(BrokenPipeError):
+            self._requests.close()
+
     def _ask(self, operation: str, arguments: Mapping[str, object], files: Mapping[str, bytes]) -> Any:
         self.send(json.dumps([operation, arguments]).encode() + b"\n", *files.values())
         for line in self._answers:  # a login script may print too
@@ -64,8 +68,9 @@ class Station:
 def open_station(host: str | None, access: Access, runtime: bytes) -> Iterator[Station]:
     """`runtime` is a `gcodec.pyz`. With no host, the station is a process on this machine."""
     program, pipe = _PROGRAM.format(len(runtime)).encode(), subprocess.PIPE
-    with tempfile.TemporaryFile() as errors, suppress(BrokenPipeError):
+    with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(access.command(host, program), stdin=pipe, stdout=pipe, stderr=errors) as process:
             station = Station(host or "this machine", process, errors)
             station.send(program, runtime)
-            yield station
+            with closing(station):
+                yield station

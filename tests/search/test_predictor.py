@@ -167,7 +167,7 @@ def test_a_lossy_codec_is_used_only_if_the_data_allows(tmp_path):
     weights["combine0.weight"][0, 1], weights["combine1.weight"][:, 0] = 1, (-1, 1)
     # The class is the sign of a mean that int8's steps round away, and fp16's do not.
     x, y = np.zeros((8, 2000, 2), np.float32), np.arange(8) % 2
-    x[:, 1:, 1], x[:, 0, 1], x[:, 1, 1] = (y[:, None] - 0.5) * 1e-3, 1, -1
+    x[:, 3:, 1], x[:, :3, 1] = (y[:, None] - 0.5) * 1e-3, (2, -1, -1)
     np.savez(tmp_path / "data.npz", points=x, labels=y)
     options = "--map", "latency", "--bandwidth", "1Mbps", "--allow-codecs", "fp16,int8", "--data", tmp_path / "data.npz"
     file = save(replace(wide, weights=weights), tmp_path / "arch.json")
