@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gcodec.cli import compiling, inspecting, learning, measuring
+from gcodec.cli import compiling, importing, inspecting, learning, measuring
 from gcodec.cli.systems import RemotePython, SshConfig
 from gcodec.runtime import commands
 
@@ -106,6 +106,7 @@ def targets() -> None:
 
 app.command()(measuring.profile)
 app.add_typer(measuring.predictor, name="predictor")
+app.command("import")(importing.import_)
 app.command()(learning.train)
 app.command("eval")(learning.evaluate)
 

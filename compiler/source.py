@@ -16,6 +16,7 @@ from gcodec.compiler.ir import Graph
 from gcodec.compiler.ops import Array
 from gcodec.compiler.weights import random_weights, read_weights
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.files import write_whole
 from gcodec.runtime.inputs.words import WordTable
 
 
@@ -56,6 +57,15 @@ class Source:
         document = architecture.model_dump(by_alias=True, exclude_defaults=True)
         document["input"]["normalize"] = architecture.input.normalize  # since training has another default
         return {**files, f"{stem}.json": _layout({"format": architecture.format, **document}).encode()}
+
+    def save(self, path: Path) -> None:
+        """Writes the architecture to a JSON file, and beside it the files that it names."""
+        if path.suffix != ".json":
+            raise GcodecError(f"{path}: give the path of the architecture's file, ending in .json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files(path.stem).items():
+            if self.trained or not name.endswith(".safetensors"):
+                write_whole(path.with_name(name), content)
 
 
 def _layout(document: dict[str, Any]) -> str:

@@ -29,7 +29,7 @@ def read_weights(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Array]:
                         f"{quoted(name)} has shape {stored.get_shape()}, but the architecture needs {list(shape)}; "
                         "use the weights that were trained for it"
                     )
-            return {name: _checked(name, file.get_tensor(name)) for name in shapes}
+            return {name: checked_tensor(name, file.get_tensor(name)) for name in shapes}
     except SafetensorError as error:
         raise GcodecError(f"weights: {path} is not a whole safetensors file ({error}); save it again") from None
     except GcodecError as error:
@@ -48,7 +48,7 @@ def _check_names(stored: set[str], shapes: Mapping[str, Shape]) -> None:
         raise GcodecError(f"no layer uses the tensor {quoted(unused[0])}; remove it, or add its layer")
 
 
-def _checked(name: str, tensor: Array) -> Array:
+def checked_tensor(name: str, tensor: Array) -> Array:
     if not np.isfinite(tensor).all():
         raise GcodecError(f"{quoted(name)} holds NaN or infinity; use a checkpoint from before training diverged")
     if name.endswith(".norm.running_var") and (tensor < 0).any():

@@ -18,7 +18,6 @@ from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
 from gcodec.runtime.errors import GcodecError, InputError
-from gcodec.runtime.files import write_whole
 from gcodec.search.layers import (
     Aggregate,
     Layer,
@@ -187,12 +186,7 @@ class GnnModel(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the architecture to `path`, a JSON file, and the weights beside it as `<stem>.safetensors`."""
-        path = Path(path)
-        if path.suffix != ".json":
-            raise GcodecError(f"{path}: give the path of the architecture's file, ending in .json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for name, content in Source(self.architecture, self.weights(), trained=True).files(path.stem).items():
-            write_whole(path.with_name(name), content)
+        Source(self.architecture, self.weights(), trained=True).save(Path(path))
 
     def _tensors(self) -> dict[str, Tensor]:
         return {

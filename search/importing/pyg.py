@@ -1,0 +1,133 @@
+"""Imports a PyG module. Importing this file also supplies PyG's kNN, where pyg-lib is missing."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gcodec.compiler import ops
+from gcodec.compiler.arch import Axis, Normalization, PointsInput
+from gcodec.compiler.ir import Graph, Node
+from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.inputs.preparer import Preparer
+from gcodec.runtime.sample import Sample
+from gcodec.search.importing.calling import Calling
+from gcodec.search.importing.checking import Comparison
+from gcodec.search.importing.imported import Imported
+from gcodec.search.importing.knn import supply_knn
+from gcodec.search.importing.simplify import simplify
+from gcodec.search.importing.tracing import Trace, trace
+from gcodec.search.importing.writing import write_operations
+
+GRAPH_NODES, GRAPH_EDGES = 10_000, 100_000
+_HEADROOM = 4  # of a default bound over the example
+# An example that was normalised and then thinned moves by less than this when it is normalised again.
+_RENORMALISED = 0.25
+
+supply_knn()
+
+
+def from_pyg(
+    model: nn.Module,
+    *example_inputs: Any,
+    normalize: Normalization | None = None,
+    nodes: int | None = None,
+    edges: int | None = None,
+    up: Axis | None = None,
+    fields: Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    name: str | None = None,
+    check_on: Sequence[str | os.PathLike[str]] = (),
+    say: Callable[[str], None] = print,
+) -> Imported:
+    """The model that `model(*example_inputs)` computes in eval mode, checked against it. `model` is left as it was.
+
+    The keywords are those of `arch.json`. A model of points must be given `normalize` and `nodes`. `check_on` names
+    input files to compare the two on, besides the example and fresh samples.
+    """
+    model = _unwrapped(model)
+    calling = Calling(model, example_inputs)
+    traced = trace(model, calling)
+    features, graph = _with_one_input(traced, calling)
+    graph = simplify(graph, traced.nodes)
+    is_graph = any(isinstance(node.op, ops.InputEdges) for node in graph.nodes)
+    examples = [sample if is_graph else Sample(sample.x) for sample in calling.examples(features)]
+    if is_graph:
+        if up or fields:
+            raise GcodecError("up and fields describe points, and this module reads a graph's edges; leave them out")
+        nodes = max(GRAPH_NODES, *(_HEADROOM * len(x) for x, _ in examples)) if nodes is None else nodes
+        edges = max(GRAPH_EDGES, *(_HEADROOM * _edge_count(x) for x in examples)) if edges is None else edges
+    elif normalize is None or nodes is None:
+        raise GcodecError(
+            "a module does not show how its points were prepared; state normalize (none, unit_sphere, or unit_cube "
+            "for PyG's NormalizeScale) and nodes (how many points it was trained on)"
+        )
+    spec: dict[str, Any] = {"kind": "graph" if is_graph else "points", "features": graph.input.features}
+    spec |= {"nodes": nodes, "edges": edges, "normalize": normalize, "up": up, "fields": fields and list(fields)}
+    operations, weights = write_operations(graph, traced.nodes.origins)
+    document = {"name": name or type(model).__name__, "input": spec, "labels": labels and list(labels)}
+    imported = Imported.of({**document, "ops": operations or [{"op": "connect"}]}, weights)
+
+    comparison = Comparison(model, calling, features, imported.source.graph, traced.is_channels_first)
+    for sample in examples:
+        if not np.isfinite(sample.x).all():
+            raise GcodecError("the example holds NaN or infinity")
+        if is_graph and (len(sample.x) > nodes or _edge_count(sample) > (edges or 0)):
+            size = f"{len(sample.x):,} nodes and {_edge_count(sample):,} edges"
+            raise GcodecError(f"the example has {size}, which is past the bounds; raise nodes or edges")
+        if np.abs(comparison.on(sample, "the example") - sample.x).max() > _RENORMALISED:
+            warnings.warn(f"the example is not normalised to {normalize}; check that training was", stacklevel=2)
+    for path in map(Path, check_on):
+        try:
+            sample, _ = Preparer(imported.source.architecture.info())(path)
+        except GcodecError as error:
+            raise GcodecError(f"{path}: {error}") from None
+        comparison.on(sample, str(path))
+    comparison.on_fresh_samples()
+
+    columns = ", then ".join(f"{name} ({calling.parts[name].width})" for name in features)
+    bounds = f"a graph of up to {nodes:,} nodes and {edges:,} edges" if is_graph else f"up to {nodes:,} points"
+    say(f"Input: {bounds}. Columns: {columns}. Normalisation: {normalize or 'none'}.")
+    sizes = ", ".join(f"{size:,}" for size in sorted(comparison.sizes))
+    say(f"Matches the module on {sizes} nodes, to {comparison.largest_error:.0e} of its largest output.")
+    return imported
+
+
+def _edge_count(sample: Sample) -> int:
+    return 0 if sample.edge_index is None else int(sample.edge_index.shape[1])
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise GcodecError(f"give a torch.nn.Module, built and with its weights loaded, not a {type(model).__name__}")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise GcodecError("a TorchScript module hides its forward pass; give the Python module that it was made from")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
+def _with_one_input(traced: Trace, calling: Calling) -> tuple[list[str], Graph]:
+    """The parts that the output depends on, and the graph with each as some columns of one input."""
+    graph = Graph(PointsInput(kind="points", nodes=1, features=1), traced.output, 1)
+    features = [name for name in calling.features if traced.inputs[name] in graph.dag]
+    widths = [traced.inputs[name].type.width for name in features]
+    traced.nodes.submodule = ""
+    whole = traced.nodes(ops.Input(sum(widths), "none"))
+    starts = {traced.inputs[name].name: sum(widths[:place]) for place, name in enumerate(features)}
+
+    def columns(node: Node) -> Node | None:
+        if node.name not in starts:
+            return None
+        if len(features) == 1:
+            return whole
+        selection = np.eye(node.type.width, sum(widths), starts[node.name])
+        return node.become(ops.Linear(selection, np.zeros(node.type.width)), whole)
+
+    return features, replace(graph.rewrite(columns), input=graph.input.model_copy(update={"features": sum(widths)}))
