@@ -1,6 +1,6 @@
 """The instruction sets that a target can name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Isa:
     saved_state: int = 0  # the XCR0 bits of its registers
     older: "Isa | None" = None
     emulated_cpu: str = "max"  # where qemu has one, a model with no more than these instructions
+    llvm_features: tuple[str, ...] = ()  # beyond those of the CPU's model
 
     @property
     def is_arm(self) -> bool:
@@ -98,10 +99,20 @@ _X86_V3 = (
 _X86_V4 = _X86_V3 + tuple(
     Feature(f"avx512{name}", bit, 7, _EBX) for name, bit in {"f": 16, "dq": 17, "cd": 28, "bw": 30, "vl": 31}.items()
 )
+# Or LLVM stores some vectors in halves, and the next load of one waits for both to reach the cache.
+_WHOLE_VECTORS = ("-prefer-256-bit",)
 
 _SSE2 = Isa("sse2", X86_64, ("x86-64",), lanes=4, registers=16, target="x86-64", emulated_cpu="qemu64")
 _AVX2 = Isa("avx2", X86_64, ("x86-64-v3",), 8, 16, "i7", _X86_V3, saved_state=0x06, older=_SSE2)
-_AVX512 = Isa("avx512", X86_64, ("x86-64-v4",), 16, 32, "avx512", _X86_V4, saved_state=0xE6, older=_AVX2)
+_AVX512 = Isa("avx512", X86_64, ("x86-64-v4",), 16, 32, "avx512", _X86_V4, 0xE6, _AVX2, llvm_features=_WHOLE_VECTORS)
+_AVX512_VNNI = replace(
+    _AVX512,
+    name="avx512-vnni",
+    target="avx512-vnni",
+    features=(*_X86_V4, Feature("avx512_vnni", 11, 7, _ECX)),
+    older=_AVX512,
+    llvm_features=(*_WHOLE_VECTORS, "+avx512vnni", "+fast-dpwssd"),
+)
 _ARMV7 = Isa(
     "armv7",
     ARMHF,
@@ -111,6 +122,7 @@ _ARMV7 = Isa(
     "pi-32bit",
     (Feature("neon", 12), Feature("vfpv4", 16)),
     emulated_cpu="cortex-a7",
+    llvm_features=("+neon",),
 )
 _ARMV8 = Isa(
     "armv8", AARCH64, ("cortex-a72", "cortex-a53", "cortex-a57", "cortex-a73"), 4, 32, "pi4", emulated_cpu="cortex-a53"
@@ -127,4 +139,4 @@ _ARMV8_2 = Isa(
 )
 
 # Within a family, newer ones come later.
-ISAS = {isa.name: isa for isa in (_SSE2, _AVX2, _AVX512, _ARMV7, _ARMV8, _ARMV8_2)}
+ISAS = {isa.name: isa for isa in (_SSE2, _AVX2, _AVX512, _AVX512_VNNI, _ARMV7, _ARMV8, _ARMV8_2)}

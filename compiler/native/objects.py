@@ -17,8 +17,9 @@ from gcodec.targets.target import Target
 
 def machine_code(function: Function, target: Target) -> tvm.runtime.Module:
     llvm = {"kind": "llvm", "mtriple": target.isa.abi.llvm_triple, "mcpu": target.cpu, "opt-level": 2}
+    llvm["mattr"] = list(target.isa.llvm_features)
     if target.isa.name == "armv7":
-        llvm.update({"mattr": ["+neon"], "mfloat-abi": "hard"})
+        llvm["mfloat-abi"] = "hard"
     return generate_code([function], tvm.target.Target(llvm))
 
 
