@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -93,12 +94,19 @@ def _in_torch(source: Source, threads: int, model: Callable[..., Tensor]) -> Run
     return _ready(source, run)
 
 
+def _scatter_elements(graph: Any, x: Any, dim: Any, index: Any, rows: Any, reduction: Any, _: Any) -> Any:
+    """The exporter's own rule wraps this in an `If`, which ONNX Runtime then fails to find the shape of."""
+    name = reduction.node().s("value").removeprefix("a")
+    return graph.op("ScatterElements", x, index, rows, axis_i=int(dim.node().t("value")), reduction_s=name)
+
+
 def _exported(source: Source, hoisted: bool) -> bytes:
     file = io.BytesIO()
     module, example = dense_module(source, hoisted), tuple(map(torch.from_numpy, _example(source)))
     with warnings.catch_warnings():
         # The newer exporter would need onnxscript, and both engines optimise the graph themselves.
         warnings.simplefilter("ignore", DeprecationWarning)
+        torch.onnx.register_custom_op_symbolic("aten::scatter_reduce", _scatter_elements, 18)
         torch.onnx.export(module, example, file, input_names=_INPUT_NAMES[: len(example)], dynamo=False)
     return file.getvalue()
 
