@@ -1,5 +1,6 @@
 """The families of fused kernel, the sizes at which `profile` times each, and each one's estimated time."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -87,6 +88,16 @@ _STEP_CYCLES, _GPU_STEP_SECONDS = 2000, 4e-6
 _GPU_SHARE = 0.3  # of its peak, which one sample seldom fills
 
 
+def _searched(target: Target, work: Work, slots: float) -> float:
+    """A CPU walks a tree for a few features, and an x86 one filters many in int16."""
+    match work:
+        case Work("knn", (n, k, c)):
+            return min(slots, float(n * (300 * math.log2(n + 1) + 450 * k) * 1.7 ** max(c - 3, 0)))
+        case Work("wide_knn", (_, _, c)) if not target.isa.is_arm and 24 <= c <= 512:
+            return 0.6 * slots
+    return slots
+
+
 def estimate(target: Target, work: Work) -> float:
     """Seconds, from the target's specification alone."""
     speed = target.speed
@@ -99,6 +110,7 @@ def estimate(target: Target, work: Work) -> float:
     if target.gpu and work.family not in ("input", "normalize", "sort"):
         computing = slots / (speed.gpu_gflops / 2 * 1e9 * _GPU_SHARE)
         return work.times * (_GPU_STEP_SECONDS + max(computing, streamed / speed.gpu_memory_gb_per_s / 1e9))
+    slots = _searched(target, work, slots)
     cores = 1 + (speed.cores - 1) * _PARALLEL_SHARE * family.is_parallel
     computing = slots / speed.multiply_adds / cores * cycle
     return work.times * (_STEP_CYCLES * cycle + max(computing, streamed / speed.memory_gb_per_s / 1e9))

@@ -16,12 +16,12 @@ from gcodec.compiler.native.kernels.dense import Dense
 from gcodec.compiler.native.kernels.edge_mlp import EdgeMlp
 from gcodec.compiler.native.kernels.graphs import CopyIndices, EdgeLengths, RandomTable, SortEdges
 from gcodec.compiler.native.kernels.ingest import PLACEMENT_NUMBERS, Ingest, Placement
-from gcodec.compiler.native.kernels.knn import Knn
 from gcodec.compiler.native.kernels.pointwise import DegreeScale, Pointwise, RowNorm
 from gcodec.compiler.native.kernels.pool import FinishPool, PoolBlocks, statistics_for
-from gcodec.compiler.native.kernels.rowwise import Center, Copy, SquaredNorms, Sum
+from gcodec.compiler.native.kernels.rowwise import Center, Copy, Sum
 from gcodec.compiler.native.memory import Block, Weights
 from gcodec.compiler.native.program import Given, Operand, PayloadField, Step, Transfer
+from gcodec.compiler.native.searches import search_steps
 from gcodec.compiler.ops import Array, Kind, Type
 from gcodec.compiler.partition import Partition
 from gcodec.compiler.plans import Plan
@@ -189,12 +189,8 @@ class Lowering:
         self.emit(node.name, kernel, *blocks, self.output(node))
 
     def knn(self, node: Node) -> None:
-        width, operands = node.inputs[0].type.width, [self.value(x) for x in node.inputs]
-        filtered = len(operands) > 1
-        if filtered:
-            operands.append(Block("arena", 4 * self.bounds.nodes))
-            self.emit(f"{node.name}/norms", SquaredNorms(self.target, width, False), *operands[1:])
-        self.emit(node.name, Knn(self.target, width, self.table_of(node), filtered), *operands, self.output(node))
+        shape = self.bounds.nodes, node.inputs[0].type.width, self.table_of(node)
+        self.steps += search_steps(node.name, self.target, *shape, [*map(self.value, node.inputs)], self.output(node))
 
     def dense(self, node: Node, op: fused.Dense) -> None:
         factors = node.inputs[:-1] if op.bias is None else node.inputs

@@ -1,17 +1,16 @@
 """Exact k nearest neighbours, in memory that does not grow with the node count.
 
-Narrow features are ranked by direct differences. Wide ones are first ranked by |a|² + |b|² - 2 a·b on centred
-features, which is half the arithmetic but rounds badly, so it only filters: candidates that it cannot tell from the
-k-th are settled by direct differences, and where there are too many of those the queries are run again directly.
+Every pair is compared. Narrow features are ranked by direct differences, and wide ones first by a `Filter`, which is
+a half or a quarter of the arithmetic. Candidates that it cannot tell from the k-th are settled by direct differences,
+and where there are too many of those the queries are run again directly.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
-from gcodec.compiler.native.kernels.base import INFINITY_BITS, Frame, Kernel, Work
+from gcodec.compiler.native.kernels.base import Frame, Kernel, Work
+from gcodec.compiler.native.kernels.filters import FloatFilter, IntegerFilter, rounds_to_integers
 from gcodec.compiler.native.kernels.nearest import CHUNK, NO_KEY, Nearest, Sizes
 from gcodec.compiler.native.kernels.rowwise import squared_length
 from gcodec.compiler.native.kernels.script import (
@@ -26,7 +25,6 @@ from gcodec.compiler.native.kernels.script import (
     each,
     equal,
     greatest,
-    lanes_of,
     least,
     let,
     loop,
@@ -45,11 +43,11 @@ from gcodec.compiler.ops import Type
 
 @dataclass(frozen=True)
 class Knn(Kernel):
-    """Operands: the features; if `filtered`, the centred features and their squared norms; and the table."""
+    """Operands: the features; if `filtered`, those of a `Filter`; and the table."""
 
     width: int
     table: Type
-    filtered: bool
+    filtered: bool = False
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -58,10 +56,15 @@ class Knn(Kernel):
             return 1, 8
         return (2, 8) if self.target.isa.registers == 32 else (3, 4) if self.target.isa.name == "avx2" else (2, 4)
 
+    @property
+    def is_rounded(self) -> bool:
+        return self.filtered and rounds_to_integers(self.target, self.width)
+
     @cached_property
     def sizes(self) -> Sizes:
         k = self.table.width
         undecided = min(4 + self.width // 128, 16) if self.filtered else 0
+        undecided += self.is_rounded * (2 + k // 8)
         groups = min(max(1 << (5 * k // 2).bit_length(), 16), CHUNK)
         return Sizes(self.lanes, self.tile[0], k, k + undecided, groups, self.table.excluded)
 
@@ -81,16 +84,31 @@ class Knn(Kernel):
         _Search(self, frame).emit()
 
 
+@dataclass(frozen=True)
+class _Direct:
+    """Sums squared differences, in the form of a `Filter`."""
+
+    rows: Memory
+    depth: int
+    stride: int
+    dtype = "float32"
+
+    def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
+        difference = let(a - b)
+        return multiply_add(difference, difference, total)
+
+
 class _Search:
     def __init__(self, kernel: Knn, frame: Frame) -> None:
         self.kernel, self.frame, self.sizes, self.lanes = kernel, frame, kernel.sizes, kernel.lanes
         self.x = frame.operand()
-        self.centered, self.norms = (frame.operand(), frame.operand()) if kernel.filtered else (self.x, self.x)
+        self.direct = _Direct(self.x, kernel.width, kernel.stride(kernel.width))
+        if kernel.filtered:
+            self.filter = (IntegerFilter if kernel.is_rounded else FloatFilter)(kernel, frame, kernel.width)
+            self.query_norms = frame.scratch(kernel.task_rows, self.filter.dtype)
         self.table = frame.operand("int32")
-        self.queries = frame.scratch(kernel.width * kernel.task_rows)  # [feature, query]
-        self.query_norms = frame.scratch(kernel.task_rows)
+        self.queries = frame.scratch(kernel.width * kernel.task_rows, "int32")  # [word, query]
         self.nearest = Nearest(frame, self.sizes)
-        self.stride = kernel.stride(kernel.width)
         self.first, self.end = frame.block(kernel.task_rows)
 
     def emit(self) -> None:
@@ -137,44 +155,44 @@ class _Search:
                         return key
                     key = let(key)
                     return select(
-                        direct, key, self._widened(key, self.query_norms.load(vector * self.lanes, self.lanes))
+                        direct, key, self.filter.widened(key, self.query_norms.load(vector * self.lanes, self.lanes))
                     )
 
                 nearest.absorb(vector, first_id, count, widen)
 
     def _load_queries(self, direct: bool) -> None:
         """Lanes past the last node repeat it."""
-        rows = self.kernel.task_rows
+        rows, lanes, form = self.kernel.task_rows, self.lanes, self.direct if direct else self.filter
         with loop(0, rows) as query:
             node = let(least(self.first + query, self.end - 1))
-            for feature in each(self.kernel.width, longest=8):
-                at = node * self.stride + feature
-                self.queries.store(feature * rows + query, self.x.load(at) if direct else self.centered.load(at) * -2.0)
+            for step in each(form.depth, longest=8):
+                self.queries.store(step * rows + query, bits(form.rows.load(node * form.stride + step), "int32"))
             if not direct:
-                self.query_norms.store(query, self.norms.load(node))
+                self.query_norms.store(query, self.filter.norms.load(node))
+        if not direct:
+            with loop(0, form.depth * self.sizes.vectors) as index:
+                words = bits(self.queries.load(index * lanes, lanes), form.dtype)
+                self.queries.store(index * lanes, bits(self.filter.times_minus_two(words), "int32"))
 
     def _score(self, direct: bool, first_id: Expr, candidate: Expr, height: int) -> None:
         """Writes the keys of `height` candidates, and takes them into their groups' minima."""
         lanes, nearest, vectors = self.lanes, self.nearest, range(self.sizes.vectors)
-        node = let(first_id + candidate)
+        node, form = let(first_id + candidate), self.direct if direct else self.filter
 
         def initial(offset: int, vector: int) -> Expr:
             if direct:
                 return splat(-0.0, lanes)
-            return splat(self.norms.load(node + offset), lanes) + self.query_norms.load(vector * lanes, lanes)
+            return splat(self.filter.norms.load(node + offset), lanes) + self.query_norms.load(vector * lanes, lanes)
 
         sums = [[Register(initial(offset, vector)) for vector in vectors] for offset in range(height)]
-        rows: Memory = self.x if direct else self.centered
-        for feature in each(self.kernel.width, longest=4):
-            queries = [
-                let(self.queries.load(feature * self.kernel.task_rows + vector * lanes, lanes)) for vector in vectors
-            ]
-            origin = let(node * self.stride + feature)
+        for step in each(form.depth, longest=4):
+            at = step * self.kernel.task_rows
+            queries = [let(bits(self.queries.load(at + vector * lanes, lanes), form.dtype)) for vector in vectors]
+            origin = let(node * form.stride + step)
             for offset, totals in enumerate(sums):
-                value = let(splat(rows.load(origin + offset * self.stride), lanes))
+                value = let(splat(form.rows.load(origin + offset * form.stride), lanes))
                 for total, query in zip(totals, queries, strict=True):
-                    difference = let(value - query) if direct else None
-                    total.value = multiply_add(*((difference, difference) if direct else (value, query)), total.value)
+                    total.value = form.multiply_add(value, query, total.value)
         group = let(candidate & (self.sizes.groups - 1))
         for offset, totals in enumerate(sums):
             for vector, total in enumerate(totals):
@@ -182,24 +200,10 @@ class _Search:
                 nearest.keys.store(nearest.key_at(vector, candidate + offset), key)
                 nearest.minima.store(at, least(nearest.minima.load(at, lanes), key))
 
-    def _widened(self, key: Expr, query_norm: Expr) -> Expr:
-        """The largest filtered key whose true distance may be no more than that of a candidate with `key`.
-
-        With u = 2⁻²⁴ and d features, a partial sum is at most s + |a|² + |b|² for a squared distance s, so the filter
-        errs by at most (d + d / lanes + 16) u of that, centring and norms included. Any candidate that matters has
-        |b|² <= 9/8 |a|² + 9 s, and both of two keys may err.
-        """
-        lanes, width = lanes_of(key), self.kernel.width
-        error = 2 * 1.1 * (width + width / self.lanes + 16) * 2.0**-24
-        distance = bits(least(greatest(key, splat(0, lanes)), splat(INFINITY_BITS, lanes)), "float32")
-        flushed = 4.0 * width * float(np.finfo(np.float32).tiny)
-        slack = query_norm * splat(2.125 * error, lanes) + distance * splat(10 * error, lanes) + splat(flushed, lanes)
-        return greatest(bits(distance + slack, "int32"), key)
-
     def _settle(self, vector: Expr, attempt: Register) -> None:
         """Decides the lanes in which the filter cannot tell the k-th candidate from the next."""
         k, lanes, nearest = self.sizes.k, self.lanes, self.nearest
-        limit = self._widened(let(nearest.best_key(vector, k - 1)), self.query_norms.load(vector * lanes, lanes))
+        limit = self.filter.widened(let(nearest.best_key(vector, k - 1)), self.query_norms.load(vector * lanes, lanes))
         limit = let(least(limit, splat(NO_KEY - 1, lanes)))
         for too_many in cases(any_lane(nearest.best_key(vector, self.sizes.slots - 1) <= limit)):
             if too_many:
@@ -223,10 +227,12 @@ class _Search:
         # The band runs from the first candidate that the (k+1)-th might beat, to the last that might beat the k-th.
         low, high = Register(k - 1), Register(k + 1)
         with repeat_while(
-            both(low.value > 0, self._widened(keys.load(at(greatest(low.value - 1, 0))), norm) >= keys.load(at(k)))
+            both(
+                low.value > 0, self.filter.widened(keys.load(at(greatest(low.value - 1, 0))), norm) >= keys.load(at(k))
+            )
         ):
             low.value -= 1
-        limit = let(self._widened(let(keys.load(at(k - 1))), norm))
+        limit = let(self.filter.widened(let(keys.load(at(k - 1))), norm))
         with repeat_while(both(high.value < self.sizes.slots - 1, keys.load(at(high.value)) <= limit)):
             high.value += 1
         with loop(low.value, high.value) as slot:

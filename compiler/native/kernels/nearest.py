@@ -13,7 +13,6 @@ from gcodec.compiler.native.kernels.script import (
     Register,
     any_lane,
     differs,
-    each,
     equal,
     greatest,
     intrinsic,
@@ -133,6 +132,7 @@ class Nearest:
     def _drain(self, vector: Expr, first_id: Expr, occupied: Register) -> None:
         """Every lane takes its next marked candidate at once, in index order, with no branch on the data."""
         lanes, lane = self.lanes, ramp(0, self.lanes)
+        self._filled = Register(select(equal(first_id, 0), splat(0, 1), splat(self.sizes.slots, 1)))
         word, word_index = Register(splat(0, lanes)), Register(splat(0, lanes))
         with repeat_while(any_lane(differs(occupied.value | word.value, 0))):
             spent, next_index = let(equal(word.value, 0)), let(trailing_zeros(occupied.value))
@@ -150,7 +150,9 @@ class Nearest:
     def _insert(self, vector: Expr, key: Expr, identifier: Expr) -> None:
         lanes = self.lanes
         carried_key, carried_id = Register(key), Register(identifier)
-        for slot in each(self.sizes.slots):
+        # A loop, since LLVM would hold an unrolled list in registers, and spill most of them.
+        self._filled.value = least(self._filled.value + 1, self.sizes.slots)
+        with loop(0, self._filled.value) as slot:
             at = self.slot_at(vector, slot)
             held_key, held_id = let(self.best_keys.load(at, lanes)), let(self.best_ids.load(at, lanes))
             shifts = let(key < held_key)  # the newcomer's key, not the carried one, so that ties keep their order

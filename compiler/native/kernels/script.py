@@ -103,6 +103,16 @@ def or_lanes(value: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", value)
 
 
+def largest_lane(value: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.smax", value)
+
+
+def rounded(value: Expr) -> Expr:
+    """The nearest integer to a float below 2²², which adding 1.5 x 2²³ leaves in the low bits on every CPU."""
+    lanes = lanes_of(value)
+    return let(bits(value + splat(1.5 * 2**23, lanes), "int32") - splat(0x4B400000, lanes))
+
+
 def sum_lanes(value: Expr) -> Expr:
     """Adds halves, in an order that does not depend on the values."""
     while (lanes := lanes_of(value)) > 1:
