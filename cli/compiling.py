@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
@@ -11,9 +11,12 @@ from typer import Option
 from gcodec.cli import systems
 from gcodec.runtime.errors import GcodecError
 
+if TYPE_CHECKING:
+    from gcodec.compiler.costs.system import System
+
 
 def compile_(
-    architecture: Annotated[Path, typer.Argument(metavar="ARCH", help="an arch.json")],
+    architecture: Annotated[Path, typer.Argument(metavar="ARCH|ZOO", help="an arch.json, or a zoo's folder")],
     device: systems.TargetName,
     edge: systems.TargetName,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="default: build/NAME")] = None,
@@ -36,15 +39,26 @@ def compile_(
     ] = None,
     no_fallback: Annotated[bool, Option("--no-fallback", help="keep the edge's weights off the device")] = False,
 ) -> None:
-    """Compile an architecture into a bundle."""
+    """Compile an architecture or a zoo into a bundle."""
     from gcodec.cli import show, show_costs
     from gcodec.compiler.costs.system import CostsFolder
     from gcodec.compiler.source import read_source
+    from gcodec.compiler.zoo import is_zoo
     from gcodec.runtime.files import file_name
     from gcodec.runtime.manifest import Side
     from gcodec.search.predictor.placing import Lossy, place, sends_input
     from gcodec.search.predictor.ranking import open_ranker
 
+    if architecture.is_dir() or is_zoo(architecture):
+        placing = {"map": objective, "bandwidth": bandwidth, "rtt": rtt, "allow-codecs": allow_codecs, "data": data}
+        for name in (name for name, value in placing.items() if value):
+            raise GcodecError(f"a zoo has its mappings already, and chooses among them as it runs; leave out --{name}")
+        if no_fallback:
+            raise GcodecError(
+                "a zoo needs every model on the device, for when the link is slow; leave out --no-fallback"
+            )
+        _compile_zoo(architecture, CostsFolder(device, edge, costs).system(nodes), output, keep_input_local, authority)
+        return
     if bool(allow_codecs) != bool(data) or (allow_codecs and not objective):
         raise GcodecError("a lossy codec is chosen only with all three of --map, --allow-codecs and --data")
     lossy = Lossy.parse(allow_codecs, data, max_accuracy_loss / 100) if allow_codecs and data else None
@@ -67,3 +81,28 @@ def compile_(
     show.partitions(model, targets)
     show_costs.expected(written, best, objective, link, known)
     show.next_steps(model, shlex.quote(str(folder)))
+
+
+def _compile_zoo(
+    path: Path, system: "System", output: Path | None, keep_input_local: bool, authority: Path | None
+) -> None:
+    from gcodec.cli import show, show_zoo
+    from gcodec.compiler.describe import describe_path
+    from gcodec.compiler.zoo import read_zoo
+    from gcodec.runtime.files import file_name
+    from gcodec.search.predictor.placing import sends_input
+
+    zoo = read_zoo(path, show.line)
+    if keep_input_local:
+        zoo = replace(zoo, members=[member.without(sends_input) for member in zoo.members])
+    folder, searched = output or Path("build", file_name(zoo.settings.name or "zoo")), zoo.settings
+
+    from gcodec.compiler.bundle.write import compile_zoo
+
+    compile_zoo(zoo, system.device, system.edge, folder, system.route, authority=authority, say=show.line)
+    described = describe_path(folder)
+    show_zoo.models(described)
+    if searched.device and (searched.device, searched.edge) != (system.device.name, system.edge.name):
+        show.line("  The zoo was searched for other machines. It runs on these, but a search for them may find better.")
+    split = (model for model in described["models"] if len(model["plans"]) > 1)
+    show.next_steps(next(split, described["models"][0]), shlex.quote(str(folder)))

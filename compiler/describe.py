@@ -12,12 +12,12 @@ from gcodec.compiler.ops import Kind, Type
 from gcodec.compiler.plans import Plan, make_plans, mapping_name, zoo_plans
 from gcodec.compiler.source import Source, read_source
 from gcodec.compiler.zoo import Zoo, is_zoo, read_zoo
-from gcodec.runtime.manifest import open_sides
+from gcodec.runtime.manifest import MANIFEST, open_sides
 
 
 def describe_path(path: Path) -> dict[str, Any]:
     """The model in an architecture's file or in a bundle's folder. A zoo, compiled or not, has a list of `models`."""
-    if is_zoo(path):
+    if is_zoo(path) and not (path / "device" / MANIFEST).exists():  # a zoo may be compiled into its own folder
         zoo = read_zoo(path, warnings.warn)
         return describe_zoo(zoo, zoo_plans(zoo))
     if not path.is_dir():

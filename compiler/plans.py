@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gcodec.compiler import limits, ops
-from gcodec.compiler.arch import Architecture, Connect
+from gcodec.compiler.arch import Architecture, KnnSample
+from gcodec.compiler.costs.cuts import without_cuts
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.partition import Partition, all_on_device, partition
 from gcodec.compiler.passes import FUSION, run_passes
@@ -29,15 +30,9 @@ class Plan:
 
     @property
     def architecture(self) -> Architecture:
-        """With this plan's cuts. One that it does not make leaves an identity, which keeps every id's meaning."""
+        """With this plan's cuts."""
         written = self.source.architecture
-        if self.graph.stages > 1:
-            return written
-        ops = [
-            Connect(op="connect", id=name) if op.op == "communicate" else op.model_copy(update={"id": name})
-            for name, op in zip(written.ids, written.ops, strict=True)
-        ]
-        return written.model_copy(update={"ops": ops})
+        return written if self.graph.stages > 1 else without_cuts(written)[0]
 
     @cached_property
     def partitions(self) -> list[Partition]:
@@ -118,11 +113,15 @@ def zoo_plans(zoo: Zoo) -> list[list[Plan]]:
 
 
 def mapping_name(architecture: Architecture) -> str:
-    """`device`, `edge`, or what each cut follows, as in `split:pool0` and `split:input,combine1/fp16`."""
-    cuts, before = [], "input"
-    for name, operation in zip(architecture.ids, architecture.ops, strict=True):
+    """`device`, `edge`, or what each cut follows, as in `split:pool0` and `split:input,combine1/fp16`.
+
+    `+knn` marks a cut after which an earlier kNN is run again, in place of sending its table.
+    """
+    cuts, before, operations = [], "input", architecture.ops
+    for name, operation, following in zip(architecture.ids, operations, [*operations[1:], None], strict=True):
         if operation.op == "communicate":
-            cuts.append(before if operation.codec == "exact" else f"{before}/{operation.codec}")
+            repeats = isinstance(following, KnnSample) and following.source not in (None, before)
+            cuts.append(before + f"/{operation.codec}" * (operation.codec != "exact") + "+knn" * repeats)
         else:
             before = name
     if not cuts:

@@ -20,6 +20,7 @@ from pydantic import Field
 
 from gcodec.compiler.arch import Architecture, Text, read_json
 from gcodec.compiler.bundle.install import install
+from gcodec.compiler.costs.cuts import without_cuts
 from gcodec.compiler.source import Source, read_source
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name
@@ -105,6 +106,14 @@ class Member:
             distinct.setdefault(source.digest, source)
         return list(distinct.values())
 
+    def without(self, is_unwanted: Callable[[Source], bool]) -> "Member":
+        """Drops such mappings. If the model's own is one, it loses its cuts."""
+        source = self.source
+        kept = [x for x in self.mappings if not is_unwanted(replace(source, architecture=x.architecture))]
+        if is_unwanted(source):
+            source = replace(source, architecture=without_cuts(source.architecture)[0])
+        return Member(source, self.accuracy, kept)
+
 
 @dataclass(frozen=True)
 class Zoo:
@@ -150,7 +159,7 @@ def is_zoo(path: Path) -> bool:
     """The folder, or its index."""
     if path.name == INDEX and (path.parent / MODELS).is_dir():
         return True
-    return (path / INDEX).is_file() or ((path / MODELS).is_dir() and not (path / "device").is_dir())
+    return (path / INDEX).is_file() or (path / MODELS).is_dir()
 
 
 def read_zoo(path: Path, say: Callable[[str], None] = lambda _: None) -> Zoo:
@@ -221,10 +230,14 @@ def _task(source: Source) -> dict[str, Any]:
 
 
 def _uncut(architecture: Architecture) -> dict[str, Any]:
-    """Leaves out what a cut can stand in for, or be named by."""
+    """Leaves out what a cut can stand in for or be named by, and where each kNN runs, which a mapping may change."""
     kept = [x for x in architecture.ops if x.op != "communicate" and not (x.op == "connect" and x.mode == "identity")]
-    spec = architecture.input.model_dump(exclude={"text": {"vectors"}})
-    return {"input": spec, "ops": [x.model_dump(exclude={"id", "source", "sources"}) for x in kept]}
+    dumped = [(x.op == "sample", x.model_dump_json(exclude={"id", "source", "sources"})) for x in kept]
+    return {
+        "input": architecture.input.model_dump(exclude={"text": {"vectors"}}),
+        "samples": {text for is_sample, text in dumped if is_sample},
+        "ops": [text for is_sample, text in dumped if not is_sample],
+    }
 
 
 def _read_index(path: Path, say: Callable[[str], None]) -> _Index:

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from gcodec.compiler.costs.cuts import Cut, with_cuts
+from gcodec.compiler.plans import zoo_plans
 from gcodec.compiler.source import read_source
-from gcodec.compiler.zoo import Member, Zoo, read_zoo, write_zoo
+from gcodec.compiler.zoo import Mapped, Member, Zoo, read_zoo, write_zoo
 from gcodec.runtime.errors import GcodecError
 from support.bundles import reweighted, save
 from support.zoos import ZOO, classifier, mapped
@@ -77,6 +79,14 @@ def test_a_zoo_that_cannot_work_names_the_cause(folder, change, cause):
     change(folder)
     with pytest.raises(GcodecError, match=cause):
         read_zoo(folder)
+
+
+def test_a_mapping_may_run_a_knn_again_after_its_cut(tmp_path):
+    source = classifier("a", 30, 5)
+    cuts = [with_cuts(source.architecture, [cut]) for cut in (Cut(3), Cut(3, repeats=0), Cut(0, "fp16"))]
+    write_zoo(tmp_path, Zoo([Member(source, mappings=list(map(Mapped, cuts)))]))
+    (plans,) = zoo_plans(read_zoo(tmp_path))
+    assert [plan.name for plan in plans] == ["split:combine0", "split:combine0+knn", "split:input/fp16", "device"]
 
 
 def test_a_mapping_of_another_model_is_not_written(tmp_path):

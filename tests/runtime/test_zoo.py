@@ -15,7 +15,7 @@ import pytest
 from gcodec.compiler import reference
 from gcodec.compiler.bundle.write import compile_models
 from gcodec.compiler.verify import verify_bundle
-from gcodec.compiler.zoo import Member, Zoo
+from gcodec.compiler.zoo import Member, Zoo, write_zoo
 from gcodec.runtime import BundleError, GcodecError, InputError, Refusal, load
 from gcodec.runtime.inputs.points import kept_rows
 from gcodec.runtime.inputs.words import pack_words
@@ -24,7 +24,7 @@ from gcodec.runtime.link.frames import Kind, Reason
 from gcodec.runtime.manifest import Side
 from gcodec.runtime.vectors import check_link
 from gcodec.runtime.wire import HEADER
-from support.bundles import GCODEC, NODE_LABELLER, output_of, rewrite_manifest, runnable, uniform
+from support.bundles import GCODEC, NODE_LABELLER, output_of, refusal, rewrite_manifest, runnable, uniform
 from support.link import edge, eventually, raw_client
 from support.models import aggregate, combine, graph, make_source, pool, with_codecs
 from support.zoos import ZOO, build_zoo, classifier
@@ -224,3 +224,13 @@ def test_run_and_bench_tell_what_was_chosen(zoo, address, tmp_path):
     report = json.loads(output_of(GCODEC, "bench", zoo, *options, "--json"))
     assert report["model"] == "small" and report["dispatch"]["constraints"]["max_latency_ms"] == 1e5
     assert sum(choice["requests"] for choice in report["dispatch"]["choices"]) == 20
+
+
+def test_the_commands_compile_and_inspect_a_zoo(tmp_path):
+    write_zoo(tmp_path / "zoo", ZOO)
+    command = GCODEC, "compile", "zoo", "--device", "host", "--edge", "host"
+    assert "leave out --no-fallback" in refusal(*command, "--no-fallback", cwd=tmp_path)
+    assert "Some mappings send the raw input" in output_of(GCODEC, "inspect", "zoo", cwd=tmp_path)
+    said = output_of(*command, "--keep-input-local", cwd=tmp_path)
+    assert "2 models and 4 mappings" in said and "at 10 Mbps 2.5 ms measured" in said and "raw input" not in said
+    assert [plan.name for plan in Side(tmp_path / "build/shapes/device").plans] == ["split:pool0", "device"] * 2

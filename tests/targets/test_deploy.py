@@ -3,6 +3,7 @@
 import shutil
 import socket
 from contextlib import closing
+from dataclasses import replace
 from itertools import repeat
 
 import numpy as np
@@ -10,10 +11,13 @@ import pytest
 
 from gcodec.runtime import Refusal, load
 from gcodec.runtime.link.transport import parse_address
+from gcodec.runtime.manifest import Side
+from gcodec.runtime.vectors import check_link
 from support import needs
 from support.bundles import GCODEC, NODE_LABELLER, build, execute, output_of, reweighted, uniform
 from support.link import eventually, free_address
 from support.sshd import machines
+from support.zoos import ZOO, build_zoo
 
 GRAPH = uniform(7, 5), np.array([[0, 1, 6], [2, 2, 3]])
 FOLDER = 'my $HOME; 100% "gcodec" é'
@@ -58,6 +62,16 @@ def fleet(tmp_path):
 @pytest.fixture(scope="module")
 def newer(tmp_path_factory):
     return build(reweighted(NODE_LABELLER), tmp_path_factory.mktemp("newer"))
+
+
+def test_a_zoo_is_deployed_and_rolled_back_though_only_a_later_model_changed(fleet, tmp_path):
+    changed = replace(ZOO, members=[ZOO.members[0], replace(ZOO.members[1], source=reweighted(ZOO.members[1].source))])
+    old, new = build_zoo(ZOO, tmp_path / "old"), shutil.copytree(tmp_path / "old", tmp_path / "new")
+    assert "reached the edge" in fleet.succeeds("deploy", old, *ALL)["pi-a"]
+    fleet.succeeds("deploy", build_zoo(changed, new), *ALL[:4])
+    lines = fleet.succeeds("deploy", new, *ALL, "--rollback")
+    assert "is back on" in lines["pi-a"] and "never got" in lines["pi-b"]
+    assert "passed" in check_link(Side(fleet.device("pi-a").with_name("shapes")), fleet.address)
 
 
 def test_deploy_update_and_roll_back_under_load(fleet, graph_bundle, newer):
