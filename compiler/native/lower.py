@@ -9,6 +9,7 @@ import numpy as np
 from gcodec.compiler import fused, ops
 from gcodec.compiler.arch import Reduction
 from gcodec.compiler.ir import Node
+from gcodec.compiler.native.chains import chained
 from gcodec.compiler.native.kernels.aggregate import GatherReduce, Terms
 from gcodec.compiler.native.kernels.base import Kernel, round_up
 from gcodec.compiler.native.kernels.codecs import Decode, Encode
@@ -55,7 +56,7 @@ class Lowering:
             self.encode(node.inputs[0], self.plan.field(node), PayloadField("sent", index))
         if self.part.result:
             self.encode(self.part.result, self.plan.layouts[-1][0], PayloadField("sent", 0))
-        return self.steps
+        return chained(self.steps, self.bounds.nodes)
 
     def emit(self, name: str, kernel: Kernel | Transfer, *operands: Operand) -> None:
         self.steps.append(Step(name, kernel, operands))
@@ -70,6 +71,9 @@ class Lowering:
         if node.type.is_graph:
             return 4 * self.edge_count(node.type) * (2 if node.type.kind is Kind.EDGE_LIST else 1)
         return 4 * self.stride(node.type.width) * (self.bounds.nodes if node.type.kind is Kind.NODE else 1)
+
+    def is_past_cache(self, node: Node) -> bool:
+        return self.size(node) > 4 * 1024 * self.target.cache_kib
 
     def table_of(self, knn: Node) -> Type:
         return replace(knn.type, width=max(knn.type.degree(self.bounds.nodes), 1))
@@ -195,7 +199,8 @@ class Lowering:
     def dense(self, node: Node, op: fused.Dense) -> None:
         factors = node.inputs[:-1] if op.bias is None else node.inputs
         depths = tuple(x.type.width for x in factors)
-        kernel = Dense(self.target, depths, len(op.weight), op.act, is_pooled(factors[0]), statistics_for(op.pools))
+        shape = depths, len(op.weight), op.act, is_pooled(factors[0]), statistics_for(op.pools)
+        kernel = Dense(self.target, *shape)
         operands = [*map(self.value, factors), self.weights.add(node.name, kernel.tiling.panels.pack(op.weight))]
         operands.append(self.value(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
         if op.pools:
@@ -238,12 +243,11 @@ class Lowering:
 
     def aggregate(self, node: Node, op: fused.Aggregate) -> None:
         graph, (terms, operands) = node.inputs[0], self.messages(node, op)
+        shape, prefetches = (self.target, graph.type, terms, op.reduction), self.is_past_cache(node.inputs[1])
         if not op.layers:
-            self.emit(
-                node.name, GatherReduce(self.target, graph.type, terms, op.reduction), *operands, self.output(node)
-            )
+            self.emit(node.name, GatherReduce(*shape, prefetches=prefetches), *operands, self.output(node))
             return
-        kernel = EdgeMlp(self.target, graph.type, terms, op.reduction, tuple((len(x.bias), x.act) for x in op.layers))
+        kernel = EdgeMlp(*shape, tuple((len(x.bias), x.act) for x in op.layers), prefetches=prefetches)
         for layer, tiling in zip(op.layers, kernel.tilings, strict=True):
             operands += [self.weights.add(node.name, tiling.panels.pack(layer.weight)), self.row(node, layer.bias)]
         self.emit(node.name, kernel, *operands, self.output(node))
@@ -258,7 +262,7 @@ class Lowering:
     def make_lengths(self, graph: Node, x: Node) -> Block:
         lengths, kernel = (
             Block("arena", 4 * self.edge_count(graph.type)),
-            EdgeLengths(self.target, graph.type, x.type.width),
+            EdgeLengths(self.target, graph.type, x.type.width, self.is_past_cache(x)),
         )
         self.emit(f"{x.name}/lengths", kernel, *self.adjacency(graph), self.value(x), lengths)
         return lengths

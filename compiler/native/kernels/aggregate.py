@@ -1,7 +1,7 @@
 """Message passing: forms each edge's message in registers, and reduces over each node's edges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import add
 from typing import Literal
@@ -46,6 +46,11 @@ class EdgeKernel(Kernel):
     graph: Type
     terms: Terms
     reduction: Reduction
+    prefetches: bool = field(default=False, kw_only=True)
+
+    @property
+    def foreign_operands(self) -> tuple[int, ...] | None:
+        return (1 + (self.graph.kind is Kind.EDGE_LIST),) if self.terms.neighbour else ()
 
     @cached_property
     def panels(self) -> Panels:
@@ -96,6 +101,10 @@ class Messages:
         """The other terms, on one edge."""
         lanes = self.lanes
         values = [splat(0.0, lanes) for _ in columns]
+        if self._neighbour and self.kernel.prefetches:
+            ahead = self.graph.source_ahead(edge) * self.kernel.stride(self.terms.projected or self.terms.width)
+            for column in [0] if self._projection else columns[:: 16 // lanes]:
+                self._neighbour.prefetch(ahead + column)
         if self._neighbour and self._projection:
             stride = self.kernel.stride(self.terms.projected)
             source = let(self.graph.sources.load(edge) * stride)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,9 @@ class Work:
 
     def at(self, nodes: int, edges: int) -> float:
         return self.fixed + self.per_node * nodes + self.per_edge * edges + self.per_pair * nodes * nodes
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def __mul__(self, factor: float) -> "Work":
         return Work(self.fixed * factor, self.per_node * factor, self.per_edge * factor, self.per_pair * factor)
@@ -127,6 +130,14 @@ class Kernel(ABC):
     @property
     def task_columns(self) -> int:
         return 1
+
+    @property
+    def foreign_operands(self) -> tuple[int, ...] | None:
+        """For a kernel that a `Chain` can hold: the positions of the operands that it reads at other nodes' rows.
+
+        Such a kernel finds its rows by `Frame.block`, and writes only its last operand.
+        """
+        return None
 
     @property
     def multiply_adds(self) -> Work:

@@ -8,7 +8,7 @@ from gcodec.compiler.native.kernels.base import Frame, Kernel, Work, identity
 from gcodec.compiler.native.kernels.product import Factor, Tiling
 from gcodec.compiler.native.kernels.script import Register, least, let, loop, quotient, remainder, tree
 
-_MOST_TASK_ROWS = 128
+_MOST_TASK_ROWS = 120
 _TASK_MULTIPLY_ADDS = 1 << 18
 
 
@@ -47,6 +47,10 @@ class Dense(Kernel):
         return -(-self.tiling.panels.count // self._task_panels)
 
     @property
+    def foreign_operands(self) -> tuple[int, ...] | None:
+        return None if self.one_row else ()
+
+    @property
     def multiply_adds(self) -> Work:
         return (Work(fixed=1) if self.one_row else Work(per_node=1)) * (sum(self.depths) * self.width)
 
@@ -64,7 +68,7 @@ class Dense(Kernel):
         with loop(first_panel, least(first_panel + self._task_panels, panels.count)) as panel:
             columns = panels.starts(panel)
             pooled = [[Register(identity(statistic, self.lanes)) for _ in columns] for statistic in self.statistics]
-            for row, height in self.tiling.tiles(first, end):
+            for row, height in self.tiling.tiles(first, end, may_repeat="sum" not in self.statistics):
                 initial = [let(bias.load(column, self.lanes)) for column in columns]
                 sums = self.tiling.multiply(factors, row, height, weights, panel, initial)
                 for index, column in enumerate(columns):

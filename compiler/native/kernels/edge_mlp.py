@@ -1,5 +1,6 @@
 """Message passing with layers on the edges, a cache-sized batch of edges at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import cached_property
 
 from gcodec.compiler.arch import Act
 from gcodec.compiler.native.kernels.aggregate import EdgeKernel, Messages
-from gcodec.compiler.native.kernels.base import Frame, Total, Work, identity
+from gcodec.compiler.native.kernels.base import Frame, Total, Work, identity, round_up
 from gcodec.compiler.native.kernels.graphs import Adjacency
 from gcodec.compiler.native.kernels.product import Factor, Panels, Tiling
 from gcodec.compiler.native.kernels.script import (
@@ -28,7 +29,7 @@ from gcodec.compiler.native.kernels.script import (
     when,
 )
 
-_BATCH = 60  # a multiple of most tile heights
+_LEAST_BATCH = 48
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ class EdgeMlp(EdgeKernel):
         return [self.terms.width, *(width for width, _ in self.layers)]
 
     @property
+    def _batch(self) -> int:
+        return round_up(_LEAST_BATCH, math.lcm(*(tiling.rows for tiling in self.tilings)))
+
+    @property
     def task_rows(self) -> int:
-        return 30
+        return 24
 
     @property
     def multiply_adds(self) -> Work:
@@ -61,7 +66,7 @@ class EdgeMlp(EdgeKernel):
         messages = Messages(self, frame)
         parameters = [(frame.operand(), frame.operand()) for _ in self.layers]
         output, stride = frame.operand(), self.stride(self._widths[-1])
-        buffers = [frame.scratch(_BATCH * self.stride(max(self._widths))) for _ in range(2)]
+        buffers = [frame.scratch(self._batch * self.stride(max(self._widths))) for _ in range(2)]
         unfinished = frame.scratch(2 * stride)
         graph = messages.graph
         with self.task_nodes(frame) as node, when(equal(splat(graph.degree(node), 1), 0)):
@@ -70,9 +75,9 @@ class EdgeMlp(EdgeKernel):
         first_node, end_node = frame.block(self.task_rows)
         first_edge, end_edge = let(graph.first_edge(first_node)), let(graph.first_edge(end_node))
         resume_at = Register(first_node)
-        with loop(0, quotient(end_edge - first_edge + _BATCH - 1, _BATCH)) as batch:
-            start = let(first_edge + batch * _BATCH)
-            end = let(least(start + _BATCH, end_edge))
+        with loop(0, quotient(end_edge - first_edge + self._batch - 1, self._batch)) as batch:
+            start = let(first_edge + batch * self._batch)
+            end = let(least(start + self._batch, end_edge))
             with _segments(graph, Register(resume_at.value), start, end) as (node, low, high):
                 self._form(messages, node, low, high, buffers[0], start)
             for index, (weights, bias) in enumerate(parameters):

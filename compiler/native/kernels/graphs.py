@@ -15,8 +15,10 @@ from gcodec.compiler.native.kernels.script import (
     Expr,
     Register,
     convert,
+    each,
     greatest,
     intrinsic,
+    least,
     let,
     loop,
     quotient,
@@ -24,6 +26,8 @@ from gcodec.compiler.native.kernels.script import (
 )
 from gcodec.compiler.ops import RANDOM_MULTIPLIER, Kind, Type
 from gcodec.runtime.status import Status
+
+_EDGES_AHEAD = 16
 
 
 class Adjacency:
@@ -33,6 +37,11 @@ class Adjacency:
         self.sources = frame.operand("int32")
         self._offsets = frame.operand("int32") if graph.kind is Kind.EDGE_LIST else None
         self._table_degree = frame.degree(graph)
+        self._nodes = frame.nodes
+
+    def source_ahead(self, edge: Expr) -> Expr:
+        """That of a later edge, whose row can arrive from memory in time."""
+        return let(self.sources.load(least(edge + _EDGES_AHEAD, self.first_edge(self._nodes) - 1)))
 
     def first_edge(self, node: Expr) -> Expr:
         return self._offsets.load(node) if self._offsets else node * self._table_degree
@@ -127,6 +136,7 @@ class EdgeLengths(Kernel):
 
     graph: Type
     width: int
+    prefetches: bool = False
 
     @property
     def task_rows(self) -> int:
@@ -139,5 +149,10 @@ class EdgeLengths(Kernel):
     def emit(self, frame: Frame) -> None:
         graph, x, lengths = Adjacency(frame, self.graph), frame.operand(), frame.operand()
         with self.task_nodes(frame) as node, loop(graph.first_edge(node), graph.first_edge(node + 1)) as edge:
-            squared = squared_length(self, x, self.width, let(graph.sources.load(edge)), origin=node)
-            lengths.store(edge, intrinsic("sqrt", squared))
+            if self.prefetches:
+                ahead = let(graph.source_ahead(edge) * self.stride(self.width))
+                for line in each(-(-self.width // 16), longest=8):
+                    x.prefetch(ahead + 16 * line)
+            lengths.store(edge, squared_length(self, x, self.width, let(graph.sources.load(edge)), origin=node))
+        with loop(*map(graph.first_edge, frame.block(self.task_rows))) as edge:  # apart, so that LLVM vectorises it
+            lengths.store(edge, intrinsic("sqrt", lengths.load(edge)))

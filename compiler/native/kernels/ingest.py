@@ -7,7 +7,7 @@ from tvm import tirx
 
 from gcodec.compiler.arch import Normalization
 from gcodec.compiler.native.kernels.base import FiniteCheck, Frame, Kernel, Work
-from gcodec.compiler.native.kernels.rowwise import Rowwise
+from gcodec.compiler.native.kernels.rowwise import OwnRows
 from gcodec.compiler.native.kernels.script import (
     Expr,
     Memory,
@@ -81,7 +81,7 @@ class Placement(Kernel):
 
 
 @dataclass(frozen=True)
-class Ingest(Rowwise):
+class Ingest(OwnRows):
     """Operands: the features, their `Placement` if `normalized`, and the output."""
 
     normalized: bool

@@ -10,7 +10,7 @@ from gcodec.compiler.arch import Act, RowMethod
 from gcodec.compiler.native.kernels import functions
 from gcodec.compiler.native.kernels.base import Frame, Total, Work, identity, per_edge
 from gcodec.compiler.native.kernels.graphs import Adjacency
-from gcodec.compiler.native.kernels.rowwise import Rowwise
+from gcodec.compiler.native.kernels.rowwise import OwnRows
 from gcodec.compiler.native.kernels.script import (
     Expr,
     Memory,
@@ -37,7 +37,7 @@ def fold_lanes(combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Padded(Rowwise):
+class _Padded(OwnRows):
     @property
     def vectors(self) -> int:
         return self.stride(self.width) // self.lanes

@@ -26,7 +26,11 @@ class PoolBlocks(Kernel):
 
     @property
     def task_rows(self) -> int:
-        return 128
+        return 120
+
+    @property
+    def foreign_operands(self) -> tuple[int, ...] | None:
+        return ()
 
     @property
     def cycles(self) -> Work:

@@ -14,6 +14,7 @@ from gcodec.compiler.native.kernels.script import (
     loop,
     multiply_add,
     quotient,
+    select,
     splat,
 )
 from gcodec.compiler.ops import Array
@@ -21,7 +22,8 @@ from gcodec.targets.isa import Isa
 
 # Two multiply-add pipes with a latency of four need this many independent sums.
 _CHAINS = 8
-_MOST_ROWS = 12
+# Each divides the rows of a task.
+_HEIGHTS = 1, 2, 3, 4, 5, 6, 8, 10, 12
 
 
 @dataclass(frozen=True)
@@ -88,19 +90,27 @@ class Tiling:
         # Beside the sums and weights: one register for a broadcast value, or on NEON one for each row's scalar.
         spare = 2 if isa.name == "sse2" else 1
         candidates = []
-        for vectors in range(1, min(-(-width // isa.lanes), isa.registers // 6 + 1) + 1):
+        for vectors in range(1, min(-(-width // isa.lanes), isa.registers // 5 + 1) + 1):
             free = isa.registers - vectors
             rows = free // (vectors + 1) if isa.name.startswith("armv8") else (free - spare) // vectors
-            candidates.append(cls(min(rows, _MOST_ROWS), Panels(width, isa.lanes, vectors)))
+            candidates.append(
+                cls(max(height for height in _HEIGHTS if height <= rows), Panels(width, isa.lanes, vectors))
+            )
         return min(candidates, key=cost)
 
-    def tiles(self, first: Expr, end: Expr) -> Iterator[tuple[Expr, int]]:
-        """Covers rows as (first row, height): whole tiles, then the rest one at a time."""
-        whole = let(quotient(end - first, self.rows))
+    def tiles(self, first: Expr, end: Expr, may_repeat: bool = True) -> Iterator[tuple[Expr, int]]:
+        """Covers rows as (first row, height): whole tiles, then the rest one at a time.
+
+        A row alone waits on each of its sums, so where that would take longer the last tile steps back instead.
+        """
+        count, singles = splat(end - first, 1), self.rows * self.panels.vectors // _CHAINS
+        if may_repeat and singles < self.rows - 1:
+            count = select(count > self.rows, count + (self.rows - 1 - singles), count)
+        whole = let(quotient(count, self.rows))
         with loop(0, whole) as tile:
-            yield let(first + tile * self.rows), self.rows
+            yield let(least(first + tile * self.rows, end - self.rows)), self.rows
         if self.rows > 1:
-            with loop(first + whole * self.rows, end) as row:
+            with loop(least(first + whole * self.rows, end), end) as row:
                 yield row, 1
 
     def multiply(

@@ -35,7 +35,16 @@ class Rowwise(Kernel):
 
 
 @dataclass(frozen=True)
-class Copy(Rowwise):
+class OwnRows(Rowwise):
+    """Reads no row but the one that it is making."""
+
+    @property
+    def foreign_operands(self) -> tuple[int, ...] | None:
+        return None if self.one_row else ()
+
+
+@dataclass(frozen=True)
+class Copy(OwnRows):
     """Joins inputs of (width, stride) side by side. It also packs and unpacks payloads, whose rows have no padding.
 
     Operands: the inputs, then the output. A stride of 0 repeats one row.
@@ -63,7 +72,7 @@ class Copy(Rowwise):
 
 
 @dataclass(frozen=True)
-class Sum(Rowwise):
+class Sum(OwnRows):
     """Operands: inputs with these strides, then their sum."""
 
     strides: tuple[int, ...]
@@ -103,7 +112,7 @@ def middle_of_nine(kernel: Kernel, frame: Frame, load: Callable[[Expr], Expr]) -
 
 
 @dataclass(frozen=True)
-class SquaredNorms(Rowwise):
+class SquaredNorms(OwnRows):
     """Operands: the features, and one number a node."""
 
     def emit(self, frame: Frame) -> None:

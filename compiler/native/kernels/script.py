@@ -193,20 +193,29 @@ class Register:
 class Memory:
     """A flat array that a kernel is given."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-        self.pointer = T.handle(dtype)
+    def __init__(self, dtype: str, pointer: Expr = None, start: Expr = 0) -> None:
+        self.dtype, self._start = dtype, start
+        self.pointer = T.handle(dtype) if pointer is None else pointer
         self._buffer = T.decl_buffer((2**31 - 1,), dtype, data=self.pointer, align=1, layout=None)
 
+    def starting_at(self, start: Expr) -> "Memory":
+        """The same memory, with `start` as the index of its first element."""
+        return Memory(self.dtype, self.pointer, start)
+
+    def prefetch(self, index: Expr) -> None:
+        reads, into_every_cache, is_data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
+        address = tirx.address_of(self.load(index))
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, reads, into_every_cache, is_data))
+
     def load(self, index: Expr, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self._buffer, [ramp(index, lanes)])
+        return tirx.BufferLoad(self._buffer, [ramp(index - self._start, lanes)])
 
     def gather(self, indices: Expr) -> Expr:
-        return tirx.BufferLoad(self._buffer, [let(indices)])
+        return tirx.BufferLoad(self._buffer, [let(indices - splat(self._start, lanes_of(indices)))])
 
     def store(self, index: Expr, value: Expr) -> None:
         value = splat(value, 1)
-        T.buffer_store(self._buffer, value, [ramp(index, lanes_of(value))])
+        T.buffer_store(self._buffer, value, [ramp(index - self._start, lanes_of(value))])
 
 
 def tree(combine: Any, values: Sequence[Expr]) -> Expr:
