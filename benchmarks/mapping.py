@@ -24,11 +24,11 @@ from gcodec.search.space import Space
 MEGABITS = (10, 40, 100)
 SPEC = PointsInput(kind="points", nodes=1024, features=3, normalize="unit_sphere")
 _FIRST_SEED = 1_000_000  # past any that `predictor collect` uses
-_FINALISTS, _ROUNDS = 3, 3
+_FINALISTS, _ROUNDS = 4, 7
 
 
 def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
-    """The quickest cuts are timed again in turns with the chosen one, as the least of many timings is a lucky one."""
+    """Every cut is timed once. The quickest are then timed in turns with the chosen one, and each keeps its best."""
     source = lifelike(Space.builtin("points").sample(np.random.default_rng(seed), SPEC, 40), seed)
     links = [Conditions(rate * 1e6) for rate in MEGABITS]
     singles = single_cuts(source.architecture)
@@ -40,7 +40,7 @@ def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
         first = [pair.time(position, link, 0).seconds for position in range(len(singles))]
         finalists = np.argsort(first)[:_FINALISTS].tolist()
         rounds = [{x: pair.time(x, link).seconds for x in {*finalists, own}} for _ in range(_ROUNDS)]
-        times = {x: float(np.median([each[x] for each in rounds])) for x in rounds[0]}
+        times = {x: min(each[x] for each in rounds) for x in rounds[0]}
         best = min(finalists, key=times.__getitem__)
         names = {"chosen": describe_cuts(mappings[own]), "best": describe_cuts(mappings[best])}
         figures = {"best_ms": 1e3 * times[best], "ratio": times[own] / times[best]}

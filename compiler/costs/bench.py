@@ -20,8 +20,10 @@ from gcodec.targets.deploy.ssh import Access
 from gcodec.targets.deploy.station import Station, StationLost, open_station
 from gcodec.targets.target import Target, misfit
 
-_SECONDS = 0.08
-_LOADED_SECONDS = 0.25  # many of a scheduler's turns
+_SECONDS = 0.025
+_LOADED_SECONDS = 0.4  # many of a scheduler's turns
+_LEAST_TURNS, _MOST_TURNS, _AGREEMENT = 3, 6, 1.04
+_LINK_BOUND = 0.1  # the kernels' share, below which no disturbance to them would show
 
 
 class Measurement(NamedTuple):
@@ -119,32 +121,33 @@ class Pair:
         joules = found["watts"] and found["watts"] * found["seconds"]
         return Measurement(found["seconds"], joules, found["computing"], found["wire_bytes"])
 
-    def measure(self, trials: Sequence[tuple[Source, Conditions]]) -> list[Measurement | GcodecError]:
-        return list(self.measure_each(trials))
+    def settle(self, trials: Sequence[tuple[int, Conditions]]) -> list[Measurement | GcodecError]:
+        """Times installed models in turns, and keeps each one's quickest turn: whatever else runs only adds time."""
+        turns: list[list[Measurement]] = [[] for _ in trials]
+        errors: dict[int, GcodecError] = {}
+        for _ in range(_MOST_TURNS):
+            for index, (position, conditions) in enumerate(trials):
+                if index not in errors and not _is_settled(turns[index], conditions):
+                    try:
+                        turns[index].append(self.time(position, conditions))
+                    except StationLost:
+                        raise
+                    except GcodecError as error:
+                        errors[index] = error
+        return [errors.get(index) or min(own, key=lambda x: x.seconds) for index, own in enumerate(turns)]
 
-    def measure_each(self, trials: Sequence[tuple[Source, Conditions]]) -> Iterator[Measurement | GcodecError]:
+    def measure(self, trials: Sequence[tuple[Source, Conditions]]) -> list[Measurement | GcodecError]:
         """A trial that cannot be compiled or run gives its error, and holds up no other."""
         self.require_whole()
-        sources = list({id(source): source for source, _ in trials}.values())
+        sources = {id(source): source for source, _ in trials}
         try:
-            self.install(sources)
+            self.install(list(sources.values()))
         except StationLost:
             raise
         except GcodecError as error:
-            if len(trials) == 1:
-                yield error
-            else:
-                for half in (trials[: len(trials) // 2], trials[len(trials) // 2 :]):
-                    yield from self.measure_each(half)
-            return
-        positions = {id(source): position for position, source in enumerate(sources)}
-        for source, conditions in trials:
-            try:
-                yield self.time(positions[id(source)], conditions)
-            except StationLost:
-                raise
-            except GcodecError as error:
-                yield error
+            half = len(trials) // 2
+            return [*self.measure(trials[:half]), *self.measure(trials[half:])] if half else [error]
+        return self.settle([(list(sources).index(id(source)), conditions) for source, conditions in trials])
 
     def _addresses(self) -> tuple[str, str, int]:
         """Where the edge listens, and its host and port for the device. It listens only where ssh found a way."""
@@ -154,6 +157,13 @@ class Pair:
             return self.places[1].facts["ssh"][2], self.hosts.access.host_name(self.hosts.edge), 0
         here = self.places[0].facts["ssh"][0] if self.hosts.device else "127.0.0.1"
         return here, here, 0
+
+
+def _is_settled(turns: Sequence[Measurement], conditions: Conditions) -> bool:
+    if turns and (conditions.edge_slowdown > 1 or turns[0].seconds > max(turns[0].computing / _LINK_BOUND, _SECONDS)):
+        return True
+    times = sorted(turn.seconds for turn in turns)
+    return len(times) >= _LEAST_TURNS and times[1] <= _AGREEMENT * times[0]
 
 
 @contextmanager

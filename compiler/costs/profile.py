@@ -2,7 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from gcodec.compiler.costs import probes
 from gcodec.compiler.costs.bench import Pair, Place
@@ -12,14 +15,26 @@ from gcodec.runtime.cost import Conditions
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.link.emulator import Link
 from gcodec.runtime.manifest import SIDES
+from gcodec.targets.target import Target
 
 # An entry that would take longer is left to its neighbours, which keeps the slowest board within five minutes.
 _LONGEST_ENTRY_SECONDS = 0.06
-_LEAST_SECONDS = 1e-7
+_MOST_PASSES, _PASSES_SECONDS = 5, 25
+_LEAST_SECONDS, _TELLING_SECONDS = 1e-7, 1e-4
 _LEAST_VISIT_SECONDS, _LONGEST_VISIT_SECONDS = 5e-5, 0.2
+_LINK_TURNS = 3
 _ROW_BYTES = 4 * probes.NOISE_FEATURES
 
 Say = Callable[[str], None]
+
+
+@dataclass
+class _Entry:
+    family: str
+    sizes: dict[str, int]
+    probe: probes.Probe
+    seconds: float | None = None
+    share: float = 0.0  # of its probe's time; power is measured where that is largest
 
 
 def profile(pair: Pair, say: Say = lambda _: None) -> Table:
@@ -42,50 +57,57 @@ def profile(pair: Pair, say: Say = lambda _: None) -> Table:
 
 
 def _machine(pair: Pair, place: Place) -> MachineTable:
-    entries = {
-        name: [dict(zip(family.axes, sizes, strict=True)) for sizes in itertools.product(*family.axes.values())]
+    entries = [
+        _Entry(name, sizes, probes.probe_for(name, sizes))
         for name, family in FAMILIES.items()
-    }
-    found = {name: [probes.probe_for(name, sizes) for sizes in entries[name]] for name in entries}
-    models = {x.architecture.model_dump_json(): x.architecture for each in found.values() for x in each}
-    positions = {key: str(position) for position, key in enumerate(models)}
-    sources = [*map(probes.untrained, models.values()), probes.untrained(probes.echo(False))]
-    station = place.station
+        for sizes in (dict(zip(family.axes, x, strict=True)) for x in itertools.product(*family.axes.values()))
+    ]
+    models = {entry.probe.architecture.model_dump_json(): entry.probe.architecture for entry in entries}
+    names = {key: str(position) for position, key in enumerate(models)}
+    sources = list(map(probes.untrained, [*models.values(), probes.echo(False)]))
+    station, echo = place.station, str(len(models))
     station.put(pair.compile(sources, place.target, place.target) / "device")
-    idle = station.call("idle_watts")
-    call = station.call("time_requests", model=str(len(models)), address=None, link=None, seconds=0.05, nodes=1)
-    # The shortest step of all does no work to speak of, so its time is that of observing a step.
-    observing = min(
-        station.call("time_steps", model=str(len(models)), nodes=1, edges=0, with_power=False)["steps"].values()
-    )
-    grids, slowness = {}, 1.0
+
+    def run(entry: _Entry, with_power: bool = False) -> Any:
+        model, nodes = names[entry.probe.architecture.model_dump_json()], entry.sizes.get("nodes", 1)
+        edges = nodes * entry.sizes.get("degree", 0)
+        return station.call("time_steps", model=model, nodes=nodes, edges=edges, with_power=with_power)
+
+    idle, overheads, began = station.call("idle_watts"), [], time.monotonic()
+    # Each entry keeps its quickest pass, since whatever else runs only adds time.
+    while len(overheads) < _MOST_PASSES and time.monotonic() < began + _PASSES_SECONDS:
+        # The echo's shortest step does no work to speak of, so its time is that of observing a step.
+        observing = min(station.call("time_steps", model=echo, nodes=1, edges=0, with_power=False)["steps"].values())
+        _time_entries(entries, place.target, lambda entry: run(entry)["steps"], observing)
+        call = station.call("time_requests", model=echo, address=None, link=None, seconds=0.01, nodes=1)["seconds"]
+        overheads.append([call, *(station.call("time_packing", size=size) for size in OVERHEAD_AXES["pack"])])
+    call, *packing = map(min, zip(*overheads, strict=True))
+    grids = {"call": _line("call", [call]), "pack": _line("pack", packing)}
     for name, family in FAMILIES.items():
-        seconds: list[float | None] = []
-        longest: tuple[float, dict[str, object]] = (0.0, {})
-        for sizes, probe in zip(entries[name], found[name], strict=True):
-            expected = estimate(place.target, Work(name, tuple(sizes.values())))
-            if seconds and expected * slowness > _LONGEST_ENTRY_SECONDS:
-                seconds.append(None)
-                continue
-            nodes = sizes.get("nodes", 1)
-            model = positions[probe.architecture.model_dump_json()]
-            request = {"model": model, "nodes": nodes, "edges": nodes * sizes.get("degree", 0)}
-            steps = station.call("time_steps", **request, with_power=False)["steps"]
-            own = [steps[step] - observing for step in probe.steps if step in steps]
-            if not own:
-                raise GcodecError(f"the probe for {name} ran none of its steps; it ran {', '.join(steps)}")
-            time = max(sum(own), _LEAST_SECONDS)
-            seconds.append(time)
-            # Power is measured where the kernel has the largest share of its probe.
-            longest = max(longest, (time / sum(steps.values()), request), key=lambda pair: pair[0])
-            slowness = math.sqrt(slowness * time / expected) if time > 1e-4 else slowness
-        watts = station.call("time_steps", **longest[1], with_power=True)["watts"] if idle else None
-        grids[name] = Grid(axes=[list(axis) for axis in family.axes.values()], seconds=seconds, watts=watts)
-    grids["call"] = _line("call", [call["seconds"]])
-    grids["pack"] = _line("pack", [station.call("time_packing", size=size) for size in OVERHEAD_AXES["pack"]])
-    facts = place.facts
-    sensor = facts["sensor"] if idle else None
+        own = [entry for entry in entries if entry.family == name]
+        watts = run(max(own, key=lambda entry: entry.share), with_power=True)["watts"] if idle else None
+        grids[name] = Grid(axes=list(map(list, family.axes.values())), seconds=[x.seconds for x in own], watts=watts)
+    facts, sensor = place.facts, place.facts["sensor"] if idle else None
     return MachineTable(host=facts["host"], threads=facts["threads"], idle_watts=idle, sensor=sensor, grids=grids)
+
+
+def _time_entries(
+    entries: Sequence[_Entry], target: Target, time_steps: Callable[[_Entry], dict[str, float]], observing: float
+) -> None:
+    slowness, started = 1.0, set()  # the machine's, against its specification
+    for entry in entries:
+        expected = estimate(target, Work(entry.family, tuple(entry.sizes.values())))
+        if entry.family in started and expected * slowness > _LONGEST_ENTRY_SECONDS and not entry.seconds:
+            continue
+        started.add(entry.family)
+        steps = time_steps(entry)
+        own = [steps[step] - observing for step in entry.probe.steps if step in steps]
+        if not own:
+            raise GcodecError(f"the probe for {entry.family} ran none of its steps; it ran {', '.join(steps)}")
+        entry.seconds = min(max(sum(own), _LEAST_SECONDS), entry.seconds or math.inf)
+        entry.share = entry.seconds / sum(steps.values())
+        if entry.seconds > _TELLING_SECONDS:
+            slowness = math.sqrt(slowness * entry.seconds / expected)
 
 
 def _link(pair: Pair) -> LinkTable:
@@ -94,14 +116,15 @@ def _link(pair: Pair) -> LinkTable:
     round_trip = 0.0 if pair.is_loopback else pair.device.call("time_connecting", address=pair.address)
     visits = []
     for size in OVERHEAD_AXES["visit"]:
-        found = pair.time(0, Conditions(), nodes=size // _ROW_BYTES, is_noise=True)
+        turns = (pair.time(0, Conditions(), nodes=size // _ROW_BYTES, is_noise=True) for _ in range(_LINK_TURNS))
+        found = min(turns, key=lambda turn: turn.seconds)
         visits.append((found.wire_bytes, found.seconds - found.computing, found))
         if found.seconds > _LONGEST_VISIT_SECONDS and len(visits) > 1:
             break
     (small, quick, _), (large, slow, last) = visits[-2:]
     rate = (Link(1).seconds(large) - Link(1).seconds(small)) / max(slow - quick, _LEAST_SECONDS)
     link = Link(math.inf if pair.is_loopback else rate)
-    own = [max(time - round_trip - link.seconds(size), _LEAST_VISIT_SECONDS) for size, time, _ in visits]
+    own = [max(spent - round_trip - link.seconds(size), _LEAST_VISIT_SECONDS) for size, spent, _ in visits]
     watts = last.joules and last.joules / last.seconds
     visit = _line("visit", own)
     return LinkTable(

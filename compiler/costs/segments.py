@@ -10,6 +10,7 @@ from gcodec.compiler.costs.chain import Chain, members
 from gcodec.compiler.costs.table import Machine
 from gcodec.compiler.costs.work import Work
 from gcodec.runtime.cost import Transfer
+from gcodec.runtime.link.gauge import LARGE_BYTES
 from gcodec.runtime.wire import HEADER
 
 _CODING_PASSES = {"exact": 1, "fp16": 2, "int8": 5}
@@ -125,5 +126,8 @@ class ChainCosts:
             coding.append(self.chain.kernels.rows(value, 1 if value.is_graph else _CODING_PASSES[codec]))
         # A visit's overhead is measured as a whole, and shared evenly between its two payloads and its two sides.
         passing = self.effort(0, [Work("visit", (2 * size,), 0.25)])
-        transfer = Transfer(size, round(packed), self.machines[sender].seconds(Work("pack", (size,))))
+        # From smaller payloads the runtime cannot gauge the link, and so it does not pack them.
+        transfer = Transfer(
+            size, size if size < LARGE_BYTES else round(packed), self.machines[sender].seconds(Work("pack", (size,)))
+        )
         return Crossing(transfer, self.effort(0, coding).plus(passing), self.effort(1, coding).plus(passing))

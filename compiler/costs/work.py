@@ -48,7 +48,7 @@ def _weights(_: float, depth: float, width: float) -> float:
 
 FAMILIES = {
     "input": Family(_BY_ROW, lambda n, c: n * (20 * c + 200)),
-    "normalize": Family({"nodes": _NODES, "width": (3, 32)}, lambda n, c: n * 300 * c, is_parallel=False),
+    "normalize": Family({"nodes": _NODES, "width": (3, 32)}, lambda n, c: n * 40 * c, is_parallel=False),
     "knn": Family({"nodes": _SEARCHED, "k": _K, "width": (3, 8)}, lambda n, k, c: n * (n * (2 * c + 10) + 500 * k)),
     "wide_knn": Family(
         {"nodes": _SEARCHED, "k": _K, "width": (16, 64, 512)}, lambda n, k, c: n * (n * (1.15 * c + 10) + 700 * k)

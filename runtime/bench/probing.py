@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager
 from statistics import median
 from time import perf_counter
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
 from gcodec.runtime.bench.energy import Meter, Sensor
 from gcodec.runtime.bench.measure import cycled, random_samples
+from gcodec.runtime.fitting import Fitter
+from gcodec.runtime.link.client import RemoteEdge
 from gcodec.runtime.link.frames import Frame, Header, Kind
 from gcodec.runtime.link.packing import METHODS, Encoding, unpack
 from gcodec.runtime.link.transport import Transport
-from gcodec.runtime.manifest import PlanInfo
-from gcodec.runtime.model import load
+from gcodec.runtime.manifest import PlanInfo, Side
+from gcodec.runtime.model import DEADLINE_SECONDS, Model
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.request import Request
+from gcodec.runtime.runner import Engines, Runner
 from gcodec.runtime.sample import Sample, random_sample
+from gcodec.runtime.selector import checked_constraints
 
-_STEP_SECONDS, _MOST_STEP_RUNS = 0.015, 15
+_STEP_SECONDS, _MOST_STEP_RUNS = 0.005, 15
 _LEAST_RUNS, _MOST_REQUESTS = 3, 200
 _READINGS = 4  # of a sensor, in one measurement
 # The first visit gauges the link, and the second tries each way of packing.
@@ -83,37 +87,40 @@ def time_packing(size: int) -> float:
     return median(times)
 
 
+@contextmanager
+def connected(side: Side, engine: NativeEngine, transport: Transport | None) -> Iterator[Model]:
+    """A model on a new connection, which has learnt nothing of any earlier link. It never falls back."""
+    with ExitStack() as opened:
+        remote = None
+        if transport:
+            remote = opened.enter_context(closing(RemoteEdge(transport, side.split_plans, DEADLINE_SECONDS, True)))
+            remote.await_first_attempt()
+        yield Model(side, Runner(Engines(engine), Fitter(side), remote, False), checked_constraints(side, None, None))
+
+
 def time_requests(
-    folder: Path,
-    name: str,
-    transport: Transport | None,
-    threads: int,
-    sensor: Sensor | None,
-    seconds: float,
-    nodes: int | None = None,
-    is_noise: bool = False,
+    model: Model, sensor: Sensor | None, seconds: float, nodes: int | None = None, is_noise: bool = False
 ) -> dict[str, Any]:
     """Medians for one request at a time. `is_noise` gives inputs that no packing can shorten."""
-    with load(folder, model=name, edge=transport, threads=threads, allow_untrained=True, fallback=False) as model:
-        info = model.info
-        nodes = min(nodes or info.nodes, info.nodes)
-        samples = random_samples(info._replace(nodes=nodes, edges=info.edges * nodes // info.nodes))
-        if is_noise:
-            bits = np.random.default_rng(0).integers(0, 1 << 32, (nodes, info.features), np.uint32)
-            samples = [Sample((bits & np.uint32(0xFF7FFFFF)).view(np.float32))]  # no exponent is that of infinity
-        for sample in cycled(samples, 0, _WARM_UP_REQUESTS):
-            model(*sample)
-        runs: list[tuple[float, float, int]] = []
-        with Meter(sensor) as meter:
-            began = perf_counter()
-            for sample in cycled(samples, max(seconds, _READINGS * sensor.seconds if sensor else 0), None, _LEAST_RUNS):
-                start = perf_counter()
-                stages = model(*sample).stages
-                latency = perf_counter() - start
-                computing = sum(x.end - x.start for x in stages if x.place in ("device", "edge"))
-                runs.append((latency, computing, sum(x.size for x in stages if x.place.startswith("to_"))))
-                if len(runs) == _MOST_REQUESTS and not sensor:
-                    break
-        watts = meter.joules and meter.joules / (perf_counter() - began)
+    info = model.info
+    nodes = min(nodes or info.nodes, info.nodes)
+    samples = random_samples(info._replace(nodes=nodes, edges=info.edges * nodes // info.nodes))
+    if is_noise:
+        bits = np.random.default_rng(0).integers(0, 1 << 32, (nodes, info.features), np.uint32)
+        samples = [Sample((bits & np.uint32(0xFF7FFFFF)).view(np.float32))]  # no exponent is that of infinity
+    for sample in cycled(samples, 0, _WARM_UP_REQUESTS):
+        model(*sample)
+    runs: list[tuple[float, float, int]] = []
+    with Meter(sensor) as meter:
+        began = perf_counter()
+        for sample in cycled(samples, max(seconds, _READINGS * sensor.seconds if sensor else 0), None, _LEAST_RUNS):
+            start = perf_counter()
+            stages = model(*sample).stages
+            latency = perf_counter() - start
+            computing = sum(x.end - x.start for x in stages if x.place in ("device", "edge"))
+            runs.append((latency, computing, sum(x.size for x in stages if x.place.startswith("to_"))))
+            if len(runs) == _MOST_REQUESTS and not sensor:
+                break
+    watts = meter.joules and meter.joules / (perf_counter() - began)
     latency, computing, sent = (median(column) for column in zip(*runs))
     return {"seconds": latency, "computing": computing, "wire_bytes": int(sent), "watts": watts}

@@ -37,7 +37,7 @@ class Station:
         self._folder, self._opened = folder / "side", ExitStack()
         self._sensor: Sensor | None = None
         self._threads = 1
-        self._engine: NativeEngine | None = None
+        self._engines: dict[bool, NativeEngine] = {}  # with an observer, and without
         self._clock = probing.StepClock()
         self._busy: list[subprocess.Popen[bytes]] = []
 
@@ -63,6 +63,7 @@ class Station:
         for name, content in contents.items():
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._folder / name).write_bytes(content)
+        self._side = Side(self._folder)
 
     def serve(self, listen: str) -> int:
         options = [f"--threads={self._threads}", f"--listen={listen}"]
@@ -84,11 +85,9 @@ class Station:
         return meter.joules and meter.joules / (time.perf_counter() - start)
 
     def time_steps(self, model: str, nodes: int, edges: int, with_power: bool) -> dict[str, Any]:
-        if not self._engine:
-            self._side = Side(self._folder)
-            self._engine = self._opened.enter_context(closing(NativeEngine(self._side, self._threads, self._clock)))
+        engine = self._engine(self._clock)
         plan = next(plan for plan in self._side.plans if plan.model.name == model)
-        return probing.time_steps(self._engine, self._clock, plan, nodes, edges, self._sensor if with_power else None)
+        return probing.time_steps(engine, self._clock, plan, nodes, edges, self._sensor if with_power else None)
 
     def time_packing(self, size: int) -> float:
         return probing.time_packing(size)
@@ -105,12 +104,21 @@ class Station:
     def time_requests(self, model: str, address: str | None, link: list[float] | None, **options: Any) -> Any:
         route = Link(*link).route if link else None
         transport = TlsTransport(address, self._folder, route) if address else None
-        return probing.time_requests(self._folder, model, transport, self._threads, self._sensor, **options)
+        with probing.connected(self._side, self._engine(None), transport) as loaded:
+            loaded.use(model)
+            return probing.time_requests(loaded, self._sensor, **options)
 
     def close(self) -> None:
-        self._engine = None
+        self._engines.clear()
         self._opened.close()
         self.burden(0)
+
+    def _engine(self, clock: probing.StepClock | None) -> NativeEngine:
+        """Kept between measurements, since loading a batch's weights takes longer than one of those."""
+        if bool(clock) not in self._engines:
+            engine = NativeEngine(self._side, self._threads, clock)
+            self._engines[bool(clock)] = self._opened.enter_context(closing(engine))
+        return self._engines[bool(clock)]
 
 
 def main(folder: Path) -> None:

@@ -61,7 +61,7 @@ def _check_pair(pair: Pair, system: System, folder: CostsFolder) -> None:
 def _measure(pair: Pair, records: Records, batch: list[Record], say: Callable[[str], None]) -> None:
     trials = [(lifelike(record.architecture, record.index), record.conditions) for record in batch]
     failures = 0
-    for record, found in zip(batch, pair.measure_each(trials), strict=True):
+    for record, found in zip(batch, pair.measure(trials), strict=True):
         if isinstance(found, GcodecError):
             say(f"Architecture {record.index} failed, and is skipped: {found}")
             failures += 1

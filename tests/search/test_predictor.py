@@ -108,17 +108,22 @@ def test_a_collection_keeps_what_it_measured_and_skips_a_failure(tmp_path, monke
     folder = profiled_folder(tmp_path, "host", "host")
     (tmp_path / "space.toml").write_text(SMALL_SPACE)
     draws = Draws(Space(tmp_path / "space.toml"), CLASSIFIER.architecture.input, 4, (5e6, 50e6), loaded=0.5)
-    time, calls = Pair.time, []
+    time, install, batches = Pair.time, Pair.install, []
 
-    def troubled(self, *arguments):
-        calls.append(arguments)
-        if len(calls) == 2:
-            raise GcodecError("it broke")
-        if len(calls) == 4:
+    def counted(self, sources):
+        batches.append(len(sources))
+        install(self, sources)
+
+    def troubled(self, position, conditions):
+        if len(batches) == 2:
             raise KeyboardInterrupt
-        return time(self, *arguments)
+        if (len(batches), position) == (1, 1):
+            raise GcodecError("it broke")
+        return time(self, position, conditions)
 
     monkeypatch.setattr(Pair, "time", troubled)
+    monkeypatch.setattr(Pair, "install", counted)
+    monkeypatch.setattr("gcodec.search.predictor.collect._BATCH", 3)
     with pytest.raises(KeyboardInterrupt):
         collect(folder, draws, 6, Hosts(threads=1))
     before = Records(folder)
@@ -126,7 +131,7 @@ def test_a_collection_keeps_what_it_measured_and_skips_a_failure(tmp_path, monke
     with before.path.open("ab") as file:
         file.write(b'{"index":3,"bits_per')
     after = collect(folder, draws, 6, Hosts(threads=1))
-    assert after.items[:3] == before.items and Records(folder).items == after.items and len(calls) == 8
+    assert after.items[:3] == before.items and Records(folder).items == after.items and batches == [3, 3, 3, 1]
     assert [x.index for x in after.measured] == [0, 2, 3, 4, 5] and after.items[-1].is_repeat
     with pytest.raises(GcodecError, match="2 threads here"):
         collect(folder, draws, 7, Hosts(threads=2))
