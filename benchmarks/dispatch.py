@@ -35,6 +35,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples/modelnet40/arch.json"
 FAST, SLOW = 40, 1
 WITHIN_SECONDS, RETURN_SECONDS = 1.0, 5.0  # the targets
 _STEP_SECONDS = 4.0
+_TIMED_FRAMES = 9
 _STEADY = 10  # results in a row, after which a state counts as reached
 
 
@@ -64,20 +65,17 @@ def example_zoo(folder: Path) -> None:
     write_zoo(folder, Zoo(members))
 
 
-def latencies(model: Model, inputs: Sequence[Array]) -> dict[str, float]:
-    """Of each plan alone, which is what the dispatcher's choices are judged by."""
-    found = {}
-    for plan in model.side.plans:
+def latencies(model: Model, inputs: Sequence[Array], rate: float) -> dict[str, float]:
+    """Of each plan alone, at the sensor's pace, which is what the dispatcher's choices are judged by."""
+    times: dict[str, list[float]] = {plan.title: [] for plan in model.side.plans}
+    for x, plan in itertools.product(inputs[:_TIMED_FRAMES], model.side.plans):
         model.use(plan.model.name, plan.name)
-        times, end = [], perf_counter() + 0.3
-        for x in map(model.prepare, inputs):
-            start = perf_counter()
-            model(x)
-            times.append(perf_counter() - start)
-            if len(times) >= 3 and perf_counter() > end:
-                break
-        found[plan.title] = float(np.median(times))
-    return found
+        frame = model.prepare(x)
+        time.sleep(1 / rate)
+        start = perf_counter()
+        model(frame)
+        times[plan.title].append(perf_counter() - start)
+    return {title: float(np.median(seconds)) for title, seconds in times.items()}
 
 
 def best(plans: Sequence[PlanInfo], seconds: dict[str, float], bound: float) -> PlanInfo | None:
@@ -150,8 +148,10 @@ def judge(results: list[Result], steps: list[float], bound: float, home: str) ->
         late = [index for index, x in enumerate(phase) if not is_within(x) and x.due < since + WITHIN_SECONDS]
         recovery = reached(phase[late[0] :], since, is_within) if late else 0.0
         used = ", ".join(f"{title} x{count}" for title, count in Counter(result.title for result in phase).items())
-        text = f"  {names[position]:>8}: within the bound after {recovery:.2f} s"
-        met &= recovery <= WITHIN_SECONDS
+        text = f"  {names[position]:>8}: " + (
+            f"within the bound after {recovery:.2f} s" if position else "at the start"
+        )
+        met &= not position or recovery <= WITHIN_SECONDS
         if position == len(steps):
             back = reached(phase, since, lambda result: result.title == home)
             text, met = f"{text}, on {home} after {back:.2f} s", met and back <= RETURN_SECONDS
@@ -199,7 +199,7 @@ def main() -> None:
         plans, times = pinned.side.plans, []
         for mbps in (SLOW, FAST):
             network.shape(mbps * 1e6)
-            times.insert(0, latencies(pinned, inputs))
+            times.insert(0, latencies(pinned, inputs, options.rate))
         print(
             f"Measured, with one thread each: {system.device.name} code as the device, {system.edge.name} as the edge."
         )

@@ -65,18 +65,22 @@ class Choice(NamedTuple):
         return self.plan.accuracy
 
     def __repr__(self) -> str:
-        costs = [f"{1e3 * x:.3g} {unit}" for x, unit in ((self.seconds, "ms"), (self.joules, "mJ")) if x is not None]
+        costs = [f"{1e3 * x:.4g} {unit}" for x, unit in ((self.seconds, "ms"), (self.joules, "mJ")) if x is not None]
         return self.plan.title + f", expected to take {' and '.join(costs)}" * bool(costs)
 
 
 class Trip(NamedTuple):
-    """What one finished request showed. `packings` are the seconds before each visit was sent."""
+    """What one finished request showed. `packings` are the seconds before each visit was sent.
+
+    `overhead` is the rest of the runtime's own time: choosing, fitting the input, and waking for an answer.
+    """
 
     plan: PlanInfo
     nodes: int
     edges: int
     stages: Sequence[Stage]
     packings: Sequence[float] = ()
+    overhead: float = 0.0
 
 
 class Chooser(Protocol):

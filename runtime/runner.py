@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from gcodec.runtime.choice import Choice, Chooser, Trip
 from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Unreachable
@@ -56,12 +56,27 @@ class Engines:
                 self._sides.pop().close()
 
 
-class Job:
-    """`wake` is called, on any thread, when the job is ready for `proceed`."""
+class Placement(NamedTuple):
+    """An input with its choice. `sample` is what that model takes of it, and `seconds` are what all this took."""
 
     chooser: Chooser
     choice: Choice
+    given: Given
     sample: Sample
+    seconds: float
+
+    def report(self, output: Output, packings: Sequence[float] = (), waking: float = 0.0) -> None:
+        if self.chooser.is_learning:
+            output.meets_constraints = self.choice.meets_constraints
+            x, edge_index = self.sample if isinstance(self.given, str) else self.given
+            sizes = len(x), 0 if edge_index is None else edge_index.shape[1]
+            self.chooser.see(Trip(self.choice.plan, *sizes, output.stages, packings, self.seconds + waking))
+
+
+class Job:
+    """`wake` is called, on any thread, when the job is ready for `proceed`."""
+
+    placement: Placement
     request: Request
     visit: Visit
 
@@ -69,6 +84,7 @@ class Job:
         self.given, self.wake, self.is_pipelined = given, wake, is_pipelined
         self.stages: list[Stage] = []
         self.packings: list[float] = []
+        self.waking = 0.0
         self.outcome: Output | GcodecError | None = None
 
 
@@ -87,50 +103,49 @@ class Runner:
         self._shared_requests: dict[int, Request] = {}  # of plans that hold the engines from start to finish
 
     def run_here(self, given: Given) -> Output:
-        chooser = self.chooser
-        return self._run_whole(chooser, given, *self._placed(chooser, given, False))
+        return self._run_whole(self._placed(self.chooser, given, False))
 
     def begin(self, job: Job) -> bool:
         assert self.edge
-        job.chooser = self.chooser
+        chooser = self.chooser
         try:
-            if job.chooser.is_learning:
+            if chooser.is_learning:
                 self.edge.check_accepted()  # or a zoo would hide a refusal by keeping to the device
-            job.choice, job.sample = self._placed(job.chooser, job.given, self.edge.is_down)
-            if not job.choice.plan.is_split:
-                job.outcome = self._run_whole(job.chooser, job.given, job.choice, job.sample)
+            job.placement = self._placed(chooser, job.given, self.edge.is_down)
+            plan = job.placement.choice.plan
+            if not plan.is_split:
+                job.outcome = self._run_whole(job.placement)
                 return True
         except (InputError, LinkError) as error:
             job.outcome = error
             return True
         try:
-            job.request = self._spare_requests[job.choice.plan.position].pop()
+            job.request = self._spare_requests[plan.position].pop()
         except IndexError:
-            job.request = Request(job.choice.plan)
-        return self._advance(job, job.sample)
+            job.request = Request(plan)
+        return self._advance(job, job.placement.sample)
 
     def proceed(self, job: Job) -> bool:
         return self._advance(job, None)
 
-    def _placed(self, chooser: Chooser, given: Given, on_device: bool) -> tuple[Choice, Sample]:
+    def _placed(self, chooser: Chooser, given: Given, on_device: bool) -> Placement:
         """A graph that is too large for the chosen model goes to the best one that can take it."""
-        causes = []
+        began, causes = perf_counter(), []
         for choice in chooser.choices(on_device):
             try:
-                return choice, self.fitter.fitted(choice.plan.model, given)
+                return Placement(
+                    chooser, choice, given, self.fitter.fitted(choice.plan.model, given), perf_counter() - began
+                )
             except InputError as error:
                 causes.append(str(error))
         raise InputError(causes[0])
 
-    def _run_whole(self, chooser: Chooser, given: Given, choice: Choice, sample: Sample) -> Output:
-        plan = choice.plan
-        request = self._shared_requests.get(plan.position) or self._shared_requests.setdefault(
-            plan.position, Request(plan)
-        )
-        output = self.engines.run(request, sample, [])
+    def _run_whole(self, placement: Placement) -> Output:
+        plan, requests = placement.choice.plan, self._shared_requests
+        request = requests.get(plan.position) or requests.setdefault(plan.position, Request(plan))
+        output = self.engines.run(request, placement.sample, [])
         assert output is not None
-        if chooser.is_learning:
-            _report(chooser, choice, sample if isinstance(given, str) else given, output, [])
+        placement.report(output)
         return output
 
     def _advance(self, job: Job, sample: Sample | None) -> bool:
@@ -142,32 +157,27 @@ class Runner:
                 del job.visit  # which refers back to the job
                 job.stages += visit.conclude(request)
                 job.packings.append(visit.sent_at - visit.began)
+                if not job.is_pipelined:  # where an answer waits for the stream's reader too
+                    job.waking += job.stages[-1].end - visit.answered_at
             output = self.engines.run(request, sample, job.stages)
             if output is None:
                 overlapped = job.stages[-1].end - job.stages[-1].start if job.is_pipelined else None
                 where = request.plan, request.partition, request.payload.content
-                job.visit = Visit(*where, partial(job.wake, job), overlapped, job.choice.patience)
+                job.visit = Visit(*where, partial(job.wake, job), overlapped, job.placement.choice.patience)
                 self.edge.submit(job.visit)
                 return False
-            if job.chooser.is_learning:
-                whole = job.sample if isinstance(job.given, str) else job.given
-                _report(job.chooser, job.choice, whole, output, job.packings)
+            job.placement.report(output, job.packings, job.waking)
             job.outcome = output
         except (InputError, LinkError) as error:
-            job.outcome = self._finish_on_device(job) if self.falls_back and isinstance(error, Unreachable) else error
+            is_lost = self.falls_back and isinstance(error, Unreachable)
+            job.outcome = self._finish_on_device(job.placement) if is_lost else error
         self._spare_requests[request.plan.position].append(request)
         return True
 
-    def _finish_on_device(self, job: Job) -> Output | InputError:
+    def _finish_on_device(self, failed: Placement) -> Output | InputError:
         try:
-            output = self._run_whole(job.chooser, job.given, *self._placed(job.chooser, job.given, True))
+            output = self._run_whole(self._placed(failed.chooser, failed.given, True))
         except InputError as error:
             return error
-        output.meets_constraints = output.meets_constraints and not job.choice.patience  # it lost time on the edge
+        output.meets_constraints = output.meets_constraints and not failed.choice.patience  # it lost time on the edge
         return output
-
-
-def _report(chooser: Chooser, choice: Choice, whole: Sample, output: Output, packings: list[float]) -> None:
-    output.meets_constraints = choice.meets_constraints
-    edges = 0 if whole.edge_index is None else whole.edge_index.shape[1]
-    chooser.see(Trip(choice.plan, len(whole.x), edges, output.stages, packings))

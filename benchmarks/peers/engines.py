@@ -68,12 +68,12 @@ def torch_compiled(source: Source, threads: int, hoisted: bool) -> Runner:
 def pyg(source: Source, threads: int, hoisted: bool) -> Runner:
     if hoisted:
         raise ValueError("PyG's layers run a model only as it is written")
-    model = _PygModel(source.architecture)
+    model = PygModel(source.architecture)
     model.load_weights(source.weights)
     return _in_torch(source, threads, model.eval())
 
 
-class _PygModel(GnnModel):
+class PygModel(GnnModel):
     """`MessagePassing` layers, with the other peers' kNN in place of the exact and slower one."""
 
     def sample(self, operation: arch.KnnSample | arch.RandomSample, x: Tensor, batch: Tensor | None) -> Tensor:

@@ -30,9 +30,9 @@ Step = Callable[[int, Any, dict[Any, Any]], Any]
 _IN_FLIGHT = 8
 
 
-def pyg_step(source: Source) -> Step:
+def pyg_step(source: Source, kind: type[GnnModel] = GnnModel) -> Step:
     """For models whose `connect`s join values of one kind. Only what a later operation reads is sent."""
-    model, architecture = GnnModel(source.architecture).eval(), source.architecture
+    model, architecture = kind(source.architecture).eval(), source.architecture
     model.load_weights(source.weights)
     named = list(zip(architecture.ids, architecture.ops, strict=True))
     cuts = [index for index, op in enumerate(architecture.ops) if op.op == "communicate"]
@@ -44,25 +44,30 @@ def pyg_step(source: Source) -> Step:
         return {
             "/x",
             *["/edges"] * (graph_use == "aggregate"),
-            *(name for op in later for name in getattr(op, "sources", [])),
+            *(name for op in later for name in [*getattr(op, "sources", []), getattr(op, "source", None)] if name),
         }
 
     @torch.inference_mode()
     def step(partition: int, message: Any, kept: dict[Any, Any]) -> Any:
         if partition == 0:
-            kept["/x"] = kept["input"] = normalize(torch.from_numpy(message), None, architecture.input.normalize)
+            given, edge_index = message if isinstance(message, Sample) else Sample(message)
+            kept["/x"] = kept["input"] = normalize(torch.from_numpy(given), None, architecture.input.normalize)
+            if edge_index is not None:
+                kept["/edges"] = torch.from_numpy(edge_index)
         else:
             kept |= {name: torch.from_numpy(value) for name, value in message}
         for name, op in named[slice(*bounds[partition])]:
             x = kept["/x"]
             if op.op == "sample":
-                kept["/edges"] = model.sample(op, x, None)
+                kept["/edges"] = model.sample(op, kept[getattr(op, "source", None) or "/x"], None)
             elif op.op == "aggregate":
                 x = model.get_submodule(name)(x, kept["/edges"].long())
             elif op.op == "combine":
                 x = model.get_submodule(name)(x)
             elif op.op == "pool":
                 x = model.pool(op, x, None)
+            elif op.op != "connect" or op.mode == "resume":
+                raise SystemExit(f"the paper's engine has no {op.op} such as {name}")
             elif op.mode != "identity":
                 parts = [*(kept[earlier] for earlier in op.sources), x]
                 x = torch.cat(parts, 1) if op.mode == "concat" else sum(parts)

@@ -79,6 +79,7 @@ class Forecast:
             for index, (size, packed, packing) in enumerate(route.transfers)
         }
         self._inputs: deque[tuple[int, int]] = deque(maxlen=_RECENT)
+        self._overheads = deque([0.0], maxlen=_RECENT), deque([0.0], maxlen=_RECENT)  # without a cut, and with one
         self._payloads: dict[int, tuple[tuple[int, int], list[int]]] = {}
 
     def sizes(self, plan: PlanInfo) -> tuple[int, int]:
@@ -88,7 +89,7 @@ class Forecast:
         return min(nodes, model.nodes), min(edges, model.edges)
 
     def route(self, plan: PlanInfo) -> Route:
-        device = self.device.seconds(plan.position)
+        device = self.device.seconds(plan.position) + median(self._overheads[plan.is_split])
         if not plan.is_split:
             return Route(device)
         edge = sum(self.edge.seconds((plan.position, partition)) for partition in edge_partitions(plan))
@@ -97,7 +98,7 @@ class Forecast:
         )
 
     def see(self, trip: Trip, conditions: Conditions) -> None:
-        position, device, size = trip.plan.position, 0.0, 0
+        position, device, size, overhead = trip.plan.position, 0.0, 0, trip.overhead
         self._inputs.append((trip.nodes, trip.edges))
         for place, partition, start, end, moved in trip.stages:
             if place == "device":
@@ -106,10 +107,13 @@ class Forecast:
                 self.edge.see((position, partition), end - start)
                 size = moved
             elif place == "to_edge":
-                self._see_packing((position, partition - 1), size, moved, trip.packings[partition // 2], conditions)
+                packing = trip.packings[partition // 2]
+                self._see_packing((position, partition - 1), size, moved, packing, conditions)
+                overhead += packing if moved - HEADER_BYTES >= size else 0.0
             elif place == "to_device":  # the edge's time to pack is part of its wait
                 self._see_packing((position, partition), size, moved, 0.0, conditions)
         self.device.see(position, device)
+        self._overheads[trip.plan.is_split].append(overhead)
 
     def _sent(self, plan: PlanInfo) -> list[int]:
         sizes, known = self.sizes(plan), self._payloads.get(plan.position)

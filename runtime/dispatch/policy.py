@@ -90,7 +90,7 @@ class Dispatcher:
         self._failures: Counter[int] = Counter()
         self._barred_until: dict[int, float] = {}
         self._probing: tuple[list[PlanInfo], float, bool] | None = None
-        self._next_warning = -math.inf
+        self._next_warning, self._seeing_seconds = -math.inf, 0.0
         self.most_in_flight = math.inf
         self.restrict(plans)
 
@@ -123,12 +123,14 @@ class Dispatcher:
 
     def see(self, trip: Trip) -> None:
         with self._lock:
+            began, trip = self._clock(), trip._replace(overhead=trip.overhead + self._seeing_seconds)
             self.forecast.see(trip, self._conditions() if trip.plan.is_split else Conditions())
             self._requests += 1
             is_late = trip.stages[-1].end - trip.stages[0].start > self._constraints.max_latency
             self._is_hurried |= is_late and bool(self._choices and self._choices[0].meets_constraints)
             if self.prober and self._probing:  # now, since the link is most likely free just after a request
                 self.prober.offer(self._clock(), *self._probing)
+            self._seeing_seconds = self._clock() - began
 
     def _start_afresh(self) -> None:
         self._choices, self._next_warning = [], -math.inf
