@@ -111,6 +111,16 @@ class Calling:
         return next((part.example.cpu().numpy() for part in self.parts.values() if part.role == role), None)
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise GcodecError(f"give a torch.nn.Module, built and with its weights loaded, not a {type(model).__name__}")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise GcodecError("a TorchScript module hides its forward pass; give the Python module that it was made from")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
+
+
 def forward_signature(model: nn.Module) -> inspect.Signature:
     if isinstance(model, Sequential):  # whose own `forward` may take anything
         names = model.signature.param_dict

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 
 from gcodec.runtime.errors import GcodecError
-from gcodec.search.importing.calling import evaluating, forward_signature
+from gcodec.search.importing.calling import evaluating, forward_signature, unwrapped
 from gcodec.search.importing.checkpoints import load_weights
 from gcodec.search.importing.knn import supply_knn
 from gcodec.search.layers import normalize
@@ -51,6 +52,7 @@ def construct(name: str, arguments: Sequence[str], weights: Path | None) -> nn.M
         raise GcodecError(f"{name}: building it raised {type(error).__name__}: {error}{fix}") from error
     if not isinstance(model, nn.Module):
         raise GcodecError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module")
+    model = unwrapped(model)
     if weights is not None:
         load_weights(model, weights)
     return model
@@ -80,10 +82,9 @@ def _find(name: str) -> Any:
         fix = "install it" if isinstance(error, ModuleNotFoundError) and not is_absent else fix
         raise GcodecError(f"importing {place} raised {type(error).__name__}: {error}; {fix}") from error
     if not hasattr(module, attribute):
-        classes = [
-            key for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, nn.Module)
-        ]
-        raise GcodecError(f"{module!r} has no {quoted(attribute)}; {suggestion(attribute, classes or dir(module))}")
+        own = [key for key, value in vars(module).items() if callable(value) and inspect.getmodule(value) is module]
+        found = getattr(module, "__file__", None) or place
+        raise GcodecError(f"{found} has no {quoted(attribute)}; it defines {', '.join(own[:20]) or 'nothing'}")
     return getattr(module, attribute)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from gcodec.compiler import ops
@@ -17,7 +16,7 @@ from gcodec.compiler.ir import Graph, Node
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.inputs.preparer import Preparer
 from gcodec.runtime.sample import Sample
-from gcodec.search.importing.calling import Calling
+from gcodec.search.importing.calling import Calling, unwrapped
 from gcodec.search.importing.checking import Comparison
 from gcodec.search.importing.imported import Imported
 from gcodec.search.importing.knn import supply_knn
@@ -29,6 +28,7 @@ GRAPH_NODES, GRAPH_EDGES = 10_000, 100_000
 _HEADROOM = 4  # of a default bound over the example
 # An example that was normalised and then thinned moves by less than this when it is normalised again.
 _RENORMALISED = 0.25
+_MOST_EXAMPLE_POINTS = 4096  # the reference's kNN is quadratic
 
 supply_knn()
 
@@ -51,7 +51,7 @@ def from_pyg(
     The keywords are those of `arch.json`. A model of points must be given `normalize` and `nodes`. `check_on` names
     input files to compare the two on, besides the example and fresh samples.
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     calling = Calling(model, example_inputs)
     traced = trace(model, calling)
     features, graph = _with_one_input(traced, calling)
@@ -81,14 +81,16 @@ def from_pyg(
         if is_graph and (len(sample.x) > nodes or _edge_count(sample) > (edges or 0)):
             size = f"{len(sample.x):,} nodes and {_edge_count(sample):,} edges"
             raise GcodecError(f"the example has {size}, which is past the bounds; raise nodes or edges")
-        if np.abs(comparison.on(sample, "the example") - sample.x).max() > _RENORMALISED:
+        x = sample.x if is_graph else sample.x[:_MOST_EXAMPLE_POINTS]
+        normalised = comparison.on(sample._replace(x=x), "the example")
+        if len(x) == len(sample.x) and np.abs(normalised - x).max() > _RENORMALISED:
             warnings.warn(f"the example is not normalised to {normalize}; check that training was", stacklevel=2)
     for path in map(Path, check_on):
         try:
             sample, _ = Preparer(imported.source.architecture.info())(path)
         except GcodecError as error:
             raise GcodecError(f"{path}: {error}") from None
-        comparison.on(sample, str(path))
+        comparison.on(sample if is_graph else Sample(sample.x[:_MOST_EXAMPLE_POINTS]), str(path))
     comparison.on_fresh_samples()
 
     columns = ", then ".join(f"{name} ({calling.parts[name].width})" for name in features)
@@ -101,16 +103,6 @@ def from_pyg(
 
 def _edge_count(sample: Sample) -> int:
     return 0 if sample.edge_index is None else int(sample.edge_index.shape[1])
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise GcodecError(f"give a torch.nn.Module, built and with its weights loaded, not a {type(model).__name__}")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise GcodecError("a TorchScript module hides its forward pass; give the Python module that it was made from")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
 
 
 def _with_one_input(traced: Trace, calling: Calling) -> tuple[list[str], Graph]:

@@ -34,7 +34,8 @@ SUPPORTED = (
     "pools; softmax. docs/importing.md has the whole list."
 )
 _NODE_COUNTS = (211, 223, 227, 229, 233)
-_READS_VALUES = {"bool", "int", "float", "index", "item", "tolist", "numpy", "array", "equal", "allclose", "contains"}
+_READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_READS_VALUES |= {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS_ONLY_SHAPE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_tensor"}
 _LIBRARIES = tuple(str(Path(path).parent) for path in (torch.__file__, torch_geometric.__file__, __file__))
 
@@ -130,7 +131,7 @@ class _Tracer(TorchFunctionMode):
         values = [value for tensor in _tensors([*args, *kwargs.values()]) if (value := self.value(tensor))]
         if not values or name in _READS_ONLY_SHAPE:
             return func(*args, **kwargs)
-        if name in _READS_VALUES and func.__name__ != "float":
+        if getattr(func, "__name__", "") in _READS_VALUES:
             reason = "reads a tensor's values into Python, so its control flow may depend on the data"
             raise GcodecError(f"{self.refusal(reason).message} {SUPPORTED}")
         # An in-place function would change a constant before its rule has read it.
