@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gcodec.cli import compiling, importing, inspecting, learning, measuring
+from gcodec.cli import compiling, importing, inspecting, learning, measuring, searching
 from gcodec.cli.systems import RemotePython, SshConfig
 from gcodec.runtime import commands
 
@@ -109,6 +109,7 @@ app.add_typer(measuring.predictor, name="predictor")
 app.command("import")(importing.import_)
 app.command()(learning.train)
 app.command("eval")(learning.evaluate)
+app.command()(searching.search)
 
 # `main` sends these to the runtime before typer starts, so they are here only to be listed.
 for _name in commands.FORWARDED:

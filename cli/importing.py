@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from gcodec.cli.learning import _require_torch as require_torch
+from gcodec.cli.learning import require_torch
 from gcodec.runtime.errors import GcodecError, printable
 from gcodec.runtime.files import file_name
 

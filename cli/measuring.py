@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from gcodec.cli import systems
-from gcodec.cli.learning import _require_torch as require_torch
+from gcodec.cli.learning import require_torch
 from gcodec.runtime.errors import GcodecError, printable
 from gcodec.runtime.units import parse_bandwidth
 
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 
 predictor = typer.Typer(no_args_is_help=True, help="Measure random architectures, and learn to predict their costs.")
 
-_Address = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="the edge as the device reaches it (default: its ssh host, any port)")
-]
-_Threads = Annotated[int | None, Option(min=1, max=256, help="on each side (default: one for each of its CPUs)")]
 _Epochs = Annotated[int, Option(min=1, max=100_000)]
 _Width = Annotated[int, Option(min=1, max=4096, help="of the network's layers")]
 _EPOCHS, _WIDTH = 100, 64
@@ -32,8 +28,8 @@ def profile(
     edge: systems.TargetName,
     device_host: systems.Host = None,
     edge_host: systems.Host = None,
-    address: _Address = None,
-    threads: _Threads = None,
+    address: systems.Address = None,
+    threads: systems.Threads = None,
     costs: systems.Costs = None,
     python: systems.RemotePython = "python3",
     ssh_config: systems.SshConfig = None,
@@ -68,8 +64,8 @@ def collect(
     restart: Annotated[bool, Option("--restart", help="set the earlier measurements aside")] = False,
     device_host: systems.Host = None,
     edge_host: systems.Host = None,
-    address: _Address = None,
-    threads: _Threads = None,
+    address: systems.Address = None,
+    threads: systems.Threads = None,
     costs: systems.Costs = None,
     python: systems.RemotePython = "python3",
     ssh_config: systems.SshConfig = None,

@@ -20,6 +20,10 @@ Bandwidth = Annotated[str | None, Option(metavar="RATE", help="such as 10Mbps (d
 RoundTrip = Annotated[str | None, Option("--rtt", metavar="TIME", help="such as 5ms (default: as profiled, or 2ms)")]
 Nodes = Annotated[int | None, Option(min=1, help="a typical input's size, to cost (default: the architecture's bound)")]
 Host = Annotated[str | None, Option(metavar="USER@HOST", help="reach it over ssh (default: it is this machine)")]
+Address = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="the edge as the device reaches it (default: its ssh host, any port)")
+]
+Threads = Annotated[int | None, Option(min=1, max=256, help="on each side (default: one for each of its CPUs)")]
 RemotePython = Annotated[str, Option(help="each machine's Python")]
 SshConfig = Annotated[Path | None, Option(metavar="FILE", help="in place of ~/.ssh/config")]
 

@@ -1,7 +1,7 @@
 """Draws a partitioned architecture, and how each of its mappings fares as the bandwidth changes."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,12 @@ _NAME_LETTERS = 24
 
 def partition_svg(architecture: arch.Architecture) -> str:
     """An `<svg>` element, to put in a page."""
+    return inline_svg((_COLUMN_INCHES, _height(architecture)), lambda x: _draw_graph(x.subplots(), architecture))
+
+
+def inline_svg(inches: tuple[float, float], draw: Callable[[Figure], None]) -> str:
     with mpl.rc_context(_STYLE):
-        figure = Figure((_COLUMN_INCHES, _height(architecture)), layout="constrained")
-        _draw_graph(figure.subplots(), architecture)
+        draw(figure := Figure(inches, layout="constrained"))
         text = _rendered(figure, "svg").decode()
     return text[text.index("<svg") :]
 

@@ -20,11 +20,14 @@ class Batch(NamedTuple):
     edge_index: Tensor | None
     graph: Tensor  # each node's
     y: Tensor
+    graphs: int
+    size: int  # the node count of every graph, or 0 if they differ
 
 
 def collate(examples: Sequence[Example], device: torch.device) -> Batch:
     def joined(arrays: Sequence[Array], axis: int = 0) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays, axis)).to(device)
+        tensor = torch.from_numpy(np.concatenate(arrays, axis))
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
     sizes = np.array([len(example.x) for example in examples])
     starts = zip(examples, np.cumsum(sizes) - sizes, strict=True)
@@ -34,6 +37,8 @@ def collate(examples: Sequence[Example], device: torch.device) -> Batch:
         joined(edges, 1) if edges else None,
         joined([np.repeat(np.arange(len(examples)), sizes)]),
         joined([example.y.reshape(-1) for example in examples]).long(),
+        len(sizes),
+        int(sizes[0]) if (sizes == sizes[0]).all() else 0,
     )
 
 
@@ -41,12 +46,12 @@ def subset(example: Example, rows: Array) -> Example:
     return example._replace(x=example.x[rows], y=example.y[rows] if example.y.ndim else example.y)
 
 
-def stretched(x: Tensor, graph: Tensor) -> Tensor:
+def stretched(x: Tensor, batch: Batch) -> Tensor:
     """Scales and shifts each axis of each normalised cloud a little."""
     position = x[:, :3]
-    noise = 2 * torch.rand(2, int(graph[-1]) + 1, position.shape[1], device=x.device) - 1
+    noise = 2 * torch.rand(2, batch.graphs, position.shape[1], device=x.device) - 1
     scale, shift = (noise[0] * _MOST_LOG_STRETCH).exp(), noise[1] * _MOST_SHIFT
-    return torch.cat([position * scale[graph] + shift[graph], x[:, 3:]], dim=1)
+    return torch.cat([position * scale[batch.graph] + shift[batch.graph], x[:, 3:]], dim=1)
 
 
 def grafted(clouds: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

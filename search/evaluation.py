@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, tee
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import numpy as np
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import read_source
 from gcodec.runtime import GcodecError, InputError, load
+from gcodec.runtime.inputs.files import read_file
 from gcodec.runtime.inputs.preparer import Preparer
-from gcodec.runtime.manifest import WORDS
+from gcodec.runtime.manifest import ModelInfo
 from gcodec.runtime.sample import Sample
 from gcodec.search.data.dataset import UNLABELLED, Dataset, Example, Split, relabelled
 from gcodec.search.data.layouts import open_dataset
@@ -42,16 +44,25 @@ class Accuracy:
 
 
 def evaluate(
-    model: str | os.PathLike[str], data: Any, *, split: str | None = None, up: str | None = None, device: str = "auto"
+    model: str | os.PathLike[str],
+    data: Any,
+    *,
+    split: str | None = None,
+    up: str | None = None,
+    device: str = "auto",
+    hoisted: bool = False,
 ) -> Accuracy:
-    """`data` is a path or a PyG data set. By default, its test split is scored or, if it has none, all of it."""
+    """`data` is a path or a PyG data set. By default, its test split is scored or, if it has none, all of it.
+
+    `hoisted` runs an architecture with the algebra that training uses, which is several times faster.
+    """
     path = Path(model)
     if split not in (None, *SPLITS):
         raise GcodecError(f"the split must be one of {', '.join(SPLITS)}, not {split!r}")
     with ExitStack() as opened:
         if path.is_dir():
             bundle = opened.enter_context(load(path))
-            info, words = bundle.info, bundle.side.read(WORDS) if bundle.info.window else None
+            info, words = bundle.info, None
             width, outputs = bundle.plan.partitions[-1].sent[0].width, bundle.stream
         else:
             from gcodec.search.inference import TorchRunner
@@ -60,17 +71,29 @@ def evaluate(
             if not source.trained:
                 raise GcodecError(f'{path} names no "weights"; train it first')
             info, words = source.architecture.info(), source.words
-            width, outputs = source.graph.output.type.width, TorchRunner(source, device)  # type: ignore[assignment]
+            width, outputs = source.graph.output.type.width, TorchRunner(source, device, hoisted)  # type: ignore[assignment]
         dataset = open_dataset(data, info)
         title, parts = _chosen(dataset, split)
         labels, preparer = info.labels or [str(index) for index in range(width)], Preparer(info, words)
+        runs: list[Iterator[Example]]
         try:
-            runs = [prepared(relabelled(part, labels), preparer, up or (info.up and part.up)) for part in parts]
+            if path.is_dir() and info.window:  # whose own word table makes each sentence's graph
+                runs = [map(partial(_with_text, info), relabelled(part, labels)) for part in parts]
+            else:
+                runs = [prepared(relabelled(part, labels), preparer, up or (info.up and part.up)) for part in parts]
         except GcodecError as error:
             raise GcodecError(f"{dataset.name}: in {title.partition(',')[0]}, {error}") from None
         examples, given = tee(chain(*runs))
-        samples = (x if isinstance(x, InputError) else Sample(x, edges) for _, x, edges, _ in given)
+        samples = (x if isinstance(x, InputError | str) else Sample(x, edges) for _, x, edges, _ in given)
         return _scored(title, zip(examples, outputs(samples), strict=True), width)
+
+
+def _with_text(info: ModelInfo, example: Example) -> Example:
+    try:
+        raw = read_file(example.x, info) if isinstance(example.x, Path) else example.x
+    except InputError as error:
+        return example._replace(x=error)
+    return example._replace(x=raw.x, edge_index=raw.edge_index) if isinstance(raw, Sample) else example._replace(x=raw)
 
 
 def _chosen(dataset: Dataset, split: str | None) -> tuple[str, list[Split]]:
@@ -81,8 +104,7 @@ def _chosen(dataset: Dataset, split: str | None) -> tuple[str, list[Split]]:
     read = divided.train if split == "train" else divided.test
     if read is None:
         raise GcodecError(f"{dataset.name} has no {split} split")
-    held = "the test split" if dataset.test else "the tenth that training sets aside"
-    return "the training split" if split == "train" else held, [read()]
+    return "the training split" if split == "train" else divided.test_title, [read()]
 
 
 def _scored(title: str, results: Iterator[tuple[Example, Array | GcodecError]], width: int) -> Accuracy:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from gcodec.compiler import arch
 from gcodec.compiler.ops import keeps_order
-from gcodec.search.layers import Aggregate, BatchNorm, Layer
+from gcodec.search.layers import Aggregate, BatchNorm, Layer, reduce_along
 from gcodec.search.model import GnnModel
 from gcodec.search.native import largest_rows, nearest_table
 
@@ -14,14 +14,16 @@ from gcodec.search.native import largest_rows, nearest_table
 class HoistedModel(GnnModel):
     """Where a batch's graphs are of one size, a kNN gives an int32 table, `[nodes, degree]`, in place of edges.
 
-    `density` scales each k, for clouds that have been thinned by that factor.
+    `density` scales each k, for clouds that have been thinned by that factor. `size` is the node count of every
+    graph, or 0 if they differ. Giving it saves looking, which would make a GPU wait.
     """
 
     density = 1.0
+    size: int | None = None
 
     def sample(self, operation: arch.KnnSample | arch.RandomSample, x: Tensor, batch: Tensor | None) -> Tensor:
         operation = operation.model_copy(update={"k": max(round(operation.k * self.density), min(operation.k, 4))})
-        nodes = _common_size(x, batch)
+        nodes = _common_size(x, batch) if self.size is None else self.size
         if isinstance(operation, arch.RandomSample) or nodes < 2:
             return super().sample(operation, x, batch)
         places = nearest_table(x.view(-1, nodes, x.shape[1]), operation.k, operation.loop)
@@ -37,8 +39,7 @@ class HoistedModel(GnnModel):
             if len(module.mlp) == 1 and reduction in ("max", "min") and keeps_order(module.act):
                 return _hoisted(module, x, table)
         ends = x[:, None].expand(-1, table.shape[1], -1).flatten(0, 1), x.index_select(0, table.flatten())
-        messages = module.message(*ends).unflatten(0, table.shape)
-        return getattr(messages, {"max": "amax", "min": "amin"}.get(reduction, reduction))(1)  # type: ignore[no-any-return]
+        return reduce_along(module.message(*ends).unflatten(0, table.shape), 1, reduction)
 
     def propagate(self, x: Tensor, edge_index: Tensor, loop: bool) -> Tensor:
         if edge_index.dtype == torch.int32:
@@ -46,7 +47,7 @@ class HoistedModel(GnnModel):
         return super().propagate(x, edge_index, loop)
 
     def pool(self, operation: arch.Pool, x: Tensor, batch: Tensor | None) -> Tensor:
-        nodes = _common_size(x, batch)
+        nodes = _common_size(x, batch) if self.size is None else self.size
         if not nodes or self.architecture.input.kind == "graph":  # whose sizes would each need their own kernel
             return super().pool(operation, x, batch)
         table, graphs = _rows(x).view(-1, nodes), x.view(-1, nodes, x.shape[1])
@@ -104,7 +105,8 @@ def _hoisted(module: Aggregate, x: Tensor, table: Tensor) -> Tensor:
 
 def _edge_statistics(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and variance of `weight·[x_i, x_j] + bias` over all edges, from the moments of the features."""
-    shares = torch.bincount(table.flatten(), minlength=len(x)).to(x.dtype)[:, None] / table.numel()
+    uses = x.new_zeros(len(x)).index_add_(0, table.flatten(), x.new_ones(table.numel()))
+    shares = uses[:, None] / table.numel()
     mean = torch.cat([x.mean(0), (x * shares).sum(0)])
     across = x.T @ _reduced(x, table, "mean") / len(x)
     moments = torch.cat([torch.cat([x.T @ x / len(x), across], 1), torch.cat([across.T, x.T @ (x * shares)], 1)])

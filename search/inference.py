@@ -8,6 +8,7 @@ from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
 from gcodec.runtime.errors import GcodecError, InputError
 from gcodec.runtime.sample import Sample
+from gcodec.search.hoisted import HoistedModel
 from gcodec.search.model import GnnModel
 
 
@@ -20,8 +21,8 @@ def torch_device(name: str) -> torch.device:
 
 
 class TorchRunner:
-    def __init__(self, source: Source, device: str) -> None:
-        self._device, self._model = torch_device(device), GnnModel(source.architecture)
+    def __init__(self, source: Source, device: str, hoisted: bool = False) -> None:
+        self._device, self._model = torch_device(device), (HoistedModel if hoisted else GnnModel)(source.architecture)
         self._model.load_weights(source.weights)
         self._model.to(self._device).eval()
 

@@ -126,24 +126,34 @@ def pool(x: Tensor, batch: Tensor | None, reductions: Sequence[arch.Reduction]) 
     """`[graphs, width]` for each reduction, side by side."""
     if batch is not None:
         return torch.cat([scatter(x, batch, reduce=reduction) for reduction in reductions], dim=1)
-    whole = {"max": "amax", "min": "amin", "mean": "mean", "sum": "sum"}
-    return torch.cat([getattr(x, whole[reduction])(0)[None] for reduction in reductions], dim=1)
+    return torch.cat([reduce_along(x, 0, reduction)[None] for reduction in reductions], dim=1)
 
 
-def normalize(x: Tensor, batch: Tensor | None, mode: arch.Normalization) -> Tensor:
-    """Each graph on its own, in float64, and then rounded to fp32 as on every other way into a model."""
+def reduce_along(x: Tensor, dim: int, reduction: arch.Reduction) -> Tensor:
+    return {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}[reduction](x, dim)  # type: ignore[operator, no-any-return]
+
+
+def normalize(x: Tensor, batch: Tensor | None, mode: arch.Normalization, size: int = 0) -> Tensor:
+    """Each graph on its own, in float64, and then rounded to fp32 as on every other way into a model.
+
+    `size` is the node count of every graph, if they are known to come one after another with the same.
+    """
     if mode == "none":
         return x.float()
-    if batch is None:
-        batch = torch.zeros(len(x), dtype=torch.long, device=x.device)
+
+    def over_graph(values: Tensor, reduction: arch.Reduction) -> Tensor:
+        if batch is not None and not size:
+            return pool(values, batch, [reduction])[batch]
+        graphs = values.unflatten(0, (-1, size or len(x)))
+        return reduce_along(graphs, 1, reduction)[:, None].expand_as(graphs).flatten(0, 1)
+
     position = x[:, :3].double()
     # Measured from a corner of their box, equal points centre to exactly zero, which a rounded mean would miss.
-    position = position - scatter(position.detach(), batch, reduce="min")[batch]
-    position = position - scatter(position, batch, reduce="mean")[batch]
-    radii = torch.linalg.vector_norm(position, ord=2 if mode == "unit_sphere" else math.inf, dim=1)
-    size = scatter(radii, batch, reduce="max")
-    position = position / torch.where(size > 0, size, 1.0)[batch, None]
-    return torch.cat([position.float(), x[:, 3:].float()], dim=1)
+    position = position - over_graph(position.detach(), "min")
+    position = position - over_graph(position, "mean")
+    radii = torch.linalg.vector_norm(position, ord=2 if mode == "unit_sphere" else math.inf, dim=1, keepdim=True)
+    radius = over_graph(radii, "max")
+    return torch.cat([(position / torch.where(radius > 0, radius, 1.0)).float(), x[:, 3:].float()], dim=1)
 
 
 def transcode(x: Tensor, batch: Tensor | None, pooled: bool, codec: arch.Codec) -> Tensor:

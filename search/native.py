@@ -1,20 +1,41 @@
-"""The compiler's own kernels as torch functions, for the steps at which torch's CPU ones are slow."""
+"""Neighbours and maxima for training: on a CPU by the compiler's own kernels, since torch's are slow there.
 
-from typing import Any
+Those are imported when they are first needed, so training on a GPU needs no TVM.
+"""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from gcodec.compiler import limits
-from gcodec.compiler.native.direct import direct_kernel
-from gcodec.compiler.native.kernels.knn import Knn
-from gcodec.compiler.native.kernels.winners import CreditWinners, Winners
 from gcodec.compiler.ops import Kind, Type
-from gcodec.search.neighbours import nearest
+from gcodec.search.neighbours import nearest, nearest_roughly
 from gcodec.targets.target import find_target
 
+if TYPE_CHECKING:
+    from gcodec.compiler.native.direct import DirectKernel
+
 _HOST = find_target("host")
+
+
+@cache
+def _knn(width: int, table: Type) -> "DirectKernel":
+    from gcodec.compiler.native.direct import DirectKernel
+    from gcodec.compiler.native.kernels.knn import Knn
+
+    return DirectKernel(Knn(_HOST, width, table, filtered=False))
+
+
+@cache
+def _winners(width: int, degree: int | None = None) -> "DirectKernel":
+    """With no degree, the kernel for the gradient."""
+    from gcodec.compiler.native.direct import DirectKernel
+    from gcodec.compiler.native.kernels.winners import CreditWinners, Winners
+
+    return DirectKernel(CreditWinners(_HOST, width) if degree is None else Winners(_HOST, width, degree))
 
 
 def _is_native(x: Tensor) -> bool:
@@ -25,9 +46,11 @@ def nearest_table(clouds: Tensor, k: int, loop: bool) -> Tensor:
     """`[graphs, nodes, degree]` places, each within its own cloud."""
     graphs, nodes, width = clouds.shape
     table = Type(Kind.TABLE, k, excluded=int(not loop))
+    if not clouds.is_cpu:
+        return nearest_roughly(clouds.detach(), k, loop).int()
     if not _is_native(clouds) or table.degree(nodes) < k:
         return nearest(clouds.detach(), k, loop).int()
-    kernel = direct_kernel(Knn(_HOST, width, table, filtered=False))
+    kernel = _knn(width, table)
     padded = functional.pad(clouds.detach(), (0, -width % _HOST.isa.lanes)).contiguous()
     places = torch.empty(graphs, nodes, k, dtype=torch.int32)
     for cloud, found in zip(padded, places, strict=True):
@@ -38,7 +61,7 @@ def nearest_table(clouds: Tensor, k: int, loop: bool) -> Tensor:
 def largest_rows(x: Tensor, table: Tensor) -> Tensor:
     """`x[table].amax(1)`, for an int32 table, without a row for each of its entries."""
     if not _is_native(x):
-        return x[table].amax(1)
+        return functional.embedding_bag(table, x, mode="max")
     return _LargestRows.apply(x, table)  # type: ignore[no-untyped-call, no-any-return]
 
 
@@ -47,7 +70,7 @@ class _LargestRows(torch.autograd.Function):
     def forward(context: Any, x: Tensor, table: Tensor) -> Tensor:
         x, table, (groups, degree) = x.contiguous(), table.contiguous(), table.shape
         maxima, winners = x.new_empty(groups, x.shape[1]), table.new_empty(groups, x.shape[1])
-        kernel = direct_kernel(Winners(_HOST, x.shape[1], degree))
+        kernel = _winners(x.shape[1], degree)
         kernel(groups, *(tensor.data_ptr() for tensor in (x, table, maxima, winners)))
         context.save_for_backward(winners)
         context.shape = x.shape
@@ -57,6 +80,6 @@ class _LargestRows(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (winners,), gradient = context.saved_tensors, gradient.contiguous()
         result = gradient.new_zeros(context.shape)
-        kernel = direct_kernel(CreditWinners(_HOST, winners.shape[1]))
+        kernel = _winners(winners.shape[1])
         kernel(len(winners), gradient.data_ptr(), winners.data_ptr(), result.data_ptr())
         return result, None

@@ -9,6 +9,7 @@ from gcodec.compiler.ops import RANDOM_MULTIPLIER
 
 # The numbers that one block of queries may hold at a time, which keeps memory linear in the node count.
 BLOCK_ELEMENTS = 1 << 21
+ROUGH_BLOCK_ELEMENTS = 1 << 26
 SPARE_CANDIDATES = 4
 
 
@@ -58,6 +59,20 @@ def nearest(clouds: Tensor, k: int, loop: bool) -> Tensor:
     dropped = table == torch.arange(nodes, device=table.device)[:, None]
     dropped[..., -1] |= ~dropped.any(dim=2)
     return table[~dropped].view(graphs, nodes, degree - 1)
+
+
+def nearest_roughly(clouds: Tensor, k: int, loop: bool) -> Tensor:
+    """As `nearest`, but by one product that a GPU need not wait on. Near-ties may swap, which training can bear."""
+    nodes, tables = clouds.shape[1], []
+    for group in clouds.split(max(1, ROUGH_BLOCK_ELEMENTS // nodes**2)):
+        points = group - group.mean(1, keepdim=True)
+        blocks, norms = [], points.square().sum(2)[:, None]
+        for start in range(0, nodes, rows := max(1, ROUGH_BLOCK_ELEMENTS // nodes)):
+            scores = torch.baddbmm(norms, points[:, start : start + rows], points.mT, alpha=-2)
+            scores.diagonal(start, 1, 2).fill_(-torch.inf if loop else torch.inf)
+            blocks.append(scores.topk(min(k, nodes - (not loop)), largest=False, sorted=False).indices)
+        tables.append(torch.cat(blocks, dim=1))
+    return torch.cat(tables)
 
 
 def _search(clouds: Tensor, degree: int, queries: int) -> Tensor:

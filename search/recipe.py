@@ -17,6 +17,7 @@ class Recipe(Strict):
     label_smoothing: float = Field(ge=0, lt=1)
     validation: float = Field(ge=0, le=0.5)
     augment: bool = True
+    thin_to: int | None = Field(default=None, ge=1)
     seed: int = Field(default=0, ge=0, le=2**32 - 1)
     vectors: str | None = None
     vocabulary: int = Field(default=50_000, ge=1, le=1 << 22)

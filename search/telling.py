@@ -23,9 +23,12 @@ class Spent(NamedTuple):
     def plus(self, other: "Spent") -> "Spent":
         return Spent(self.wall + other.wall, self.cpu + other.cpu)
 
+    def minus(self, other: "Spent") -> "Spent":
+        return Spent(self.wall - other.wall, self.cpu - other.cpu)
+
     def elapsed(self) -> "Spent":
         """Since `now` gave this."""
-        return Spent.now().plus(Spent(-self.wall, -self.cpu))
+        return Spent.now().minus(self)
 
     def __str__(self) -> str:
         return f"{self.wall / 60:.1f} min ({self.cpu / 60:.1f} of processor time)"

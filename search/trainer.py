@@ -57,10 +57,13 @@ class Trainer(nn.Module):
 
     def nodes_in(self, epoch: int) -> int:
         """The most nodes that a sample has in that epoch."""
+        nodes = self.input.nodes
+        thinned = self.recipe.thin_to or max(nodes // _THINNING, _LEAST_THINNED_NODES)
+        return min(nodes, thinned) if self.grafts_in(epoch) else nodes
+
+    def grafts_in(self, epoch: int) -> bool:
         is_late = epoch >= self.recipe.epochs - math.ceil(_FULL_SIZE_SHARE * self.recipe.epochs)
-        if is_late or self.input.kind == "graph" or not self.recipe.augment or self.recipe.fine_tune:
-            return self.input.nodes
-        return max(self.input.nodes // _THINNING, min(self.input.nodes, _LEAST_THINNED_NODES))
+        return self.input.kind == "points" and self.recipe.augment and not (is_late or self.recipe.fine_tune)
 
     def fit_epoch(self, examples: Sequence[Example], epoch: int, advance: Callable[[float], None]) -> float:
         """Gives the mean loss. `advance` is told how much of the epoch is done."""
@@ -70,7 +73,7 @@ class Trainer(nn.Module):
         self._begin(nodes, training=True)
         # Batches of nearly one size, since a last one of two or three samples would upset the batch norms.
         batches = np.array_split(random.permutation(len(examples)), math.ceil(len(examples) / self.recipe.batch_size))
-        total = 0.0
+        total = torch.zeros((), device=self.device)  # read once, since each read makes a GPU run dry
         for step, members in enumerate(batches):
             chosen = [examples[index] for index in members]
             if self.input.kind == "points":
@@ -78,25 +81,25 @@ class Trainer(nn.Module):
             done = (epoch + (step + 0.5) / len(batches)) / self.recipe.epochs
             for group in self.optimizer.param_groups:
                 group["lr"] = self.recipe.learning_rate * min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
-            loss = self._loss(collate(chosen, self.device), may_graft=nodes < self.input.nodes)
+            loss = self._loss(collate(chosen, self.device), self.grafts_in(epoch))
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
-            total += loss.item()
-            if not math.isfinite(total):
-                raise GcodecError(f"the loss overflowed in epoch {epoch + 1}; lower --learning-rate, or scale the data")
+            total += loss.detach()
             advance((step + 1) / len(batches))
-        return total / len(batches)
+        if not math.isfinite(mean := float(total) / len(batches)):
+            raise GcodecError(f"the loss overflowed in epoch {epoch + 1}; lower --learning-rate, or scale the data")
+        return mean
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], nodes: int) -> Score:
         """On at most that many nodes of each example."""
         self._begin(nodes, training=False)
-        results = []
-        for batch in self._batches(examples, nodes):
-            scores = self.model.operate(self._features(batch, drop=False), batch.edge_index, batch.graph)
-            results.append((scores[batch.y != UNLABELLED], batch.y[batch.y != UNLABELLED]))
+        results = [
+            (self._run(batch, self._features(batch, drop=False)), batch.y) for batch in self._batches(examples, nodes)
+        ]
         scores, y = map(torch.cat, zip(*results, strict=True))
+        scores, y = scores[y != UNLABELLED], y[y != UNLABELLED]
         loss = functional.cross_entropy(scores, y, label_smoothing=self.recipe.label_smoothing)
         return Score(float(loss), float((scores.argmax(1) == y).float().mean()))
 
@@ -111,21 +114,25 @@ class Trainer(nn.Module):
 
     def _features(self, batch: Batch, drop: bool) -> Tensor:
         if self.words is None:
-            return normalize(batch.x, batch.graph, self.input.normalize)
+            return normalize(batch.x, batch.graph, self.input.normalize, batch.size)
         kept = functional.dropout(self.words.new_ones(len(batch.x), 1), _WORD_DROPOUT, drop)
         return functional.embedding(batch.x, self.words) * kept
 
+    def _run(self, batch: Batch, x: Tensor) -> Tensor:
+        self.model.size = batch.size
+        return self.model.operate(x, batch.edge_index, batch.graph)
+
     def _loss(self, batch: Batch, may_graft: bool) -> Tensor:
-        x, is_labelled, graphs = self._features(batch, drop=True), batch.y != UNLABELLED, int(batch.graph[-1]) + 1
-        targets = functional.one_hot(batch.y[is_labelled], self.model.width).to(x.dtype)
+        x, is_labelled = self._features(batch, drop=True), batch.y != UNLABELLED
+        targets = functional.one_hot(batch.y.clamp(min=0), self.model.width).to(x.dtype)
         if self.recipe.augment and self.input.kind == "points" and self.input.normalize != "none":
-            x = stretched(x, batch.graph)
-            if may_graft and len(targets) == graphs and len(batch.graph.bincount().unique()) == 1:
-                clouds, targets = grafted(x.view(graphs, -1, x.shape[1]), targets)
+            x = stretched(x, batch)
+            if may_graft and len(targets) == batch.graphs and batch.size:
+                clouds, targets = grafted(x.view(batch.graphs, batch.size, -1), targets)
                 x = clouds.flatten(0, 1)
-        scores = self.model.operate(x, batch.edge_index, batch.graph)[is_labelled]
-        loss = functional.cross_entropy(scores, targets, label_smoothing=self.recipe.label_smoothing, reduction="sum")
-        return loss / max(len(targets), 1)
+        smoothing = self.recipe.label_smoothing
+        losses = functional.cross_entropy(self._run(batch, x), targets, label_smoothing=smoothing, reduction="none")
+        return (losses * is_labelled).sum() / is_labelled.sum().clamp(min=1)
 
 
 def _keep_freed_memory() -> None:

@@ -3,26 +3,31 @@
 import json
 import os
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from gcodec.compiler.arch import Architecture, read_architecture
 from gcodec.compiler.bundle.install import check_free, install
 from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.source import Source, read_source
 from gcodec.runtime.errors import GcodecError
-from gcodec.runtime.files import file_name
+from gcodec.runtime.files import file_name, write_whole
 from gcodec.runtime.inputs.cloud import check_up
 from gcodec.runtime.inputs.words import pack_words
 from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
 from gcodec.search.data.layouts import open_dataset
 from gcodec.search.evaluation import Accuracy, evaluate
 from gcodec.search.inference import torch_device
-from gcodec.search.recipe import make_recipe
+from gcodec.search.recipe import Recipe, make_recipe
 from gcodec.search.task import Task, input_kind, make_task
+from gcodec.search.telling import Advance, Say
 from gcodec.search.trainer import Trainer
+
+_RECORD = ".training.json"
+_WRITTEN = (".json", ".safetensors", ".words.npz", _RECORD)
 
 
 def train(
@@ -34,8 +39,8 @@ def train(
     up: str | None = None,
     device: str = "auto",
     restart: bool = False,
-    say: Callable[[str], None] = print,
-    advance: Callable[[float], None] = lambda _: None,
+    say: Say = print,
+    advance: Advance = lambda _: None,
     **settings: Any,
 ) -> tuple[Path, Accuracy | None]:
     """Gives the trained architecture's path, and its accuracy on the test split.
@@ -48,10 +53,7 @@ def train(
     start = _starting_point(Path(architecture), settings) if settings.get("fine_tune") else None
     path = Path(output or Path("trained", file_name(written.name or "")))
     path = path if path.suffix == ".json" else path / "arch.json"
-    ledger, checkpoint = f".{path.stem}.files.txt", path.with_suffix(".checkpoint.safetensors")
-    check_free(
-        path.parent, [f"{path.stem}{end}" for end in (".json", ".safetensors", ".words.npz", ".training.json")], ledger
-    )
+    check_free(path.parent, [f"{path.stem}{end}" for end in _WRITTEN], _ledger(path))
     hardware, dataset = torch_device(device), open_dataset(data, written.info())
     tested = dataset if test is None else open_dataset(test, written.info())  # or a wrong path is found hours later
     training = dataset if test is not None else dataset.divided()
@@ -64,6 +66,29 @@ def train(
     except GcodecError as error:
         raise GcodecError(f"{error}" if dataset.name in str(error) else f"{dataset.name}: {error}") from None
     del split
+    # The model is written before the test split is opened, so that no fault in that costs the run.
+    fit(task, recipe, path, hardware, say, advance, start, restart)
+    accuracy = None
+    if test is not None:
+        accuracy = evaluate(path, tested, split="test" if tested.test else "all", up=up, device=device)
+    elif training.test:
+        accuracy = evaluate(path, training, split="test", up=up, device=device)
+    record_test(path, accuracy)
+    return path, accuracy
+
+
+def fit(
+    task: Task,
+    recipe: Recipe,
+    path: Path,
+    hardware: torch.device,
+    say: Say,
+    advance: Advance,
+    start: Source | None = None,
+    restart: bool = False,
+) -> None:
+    """Trains the task's architecture, or goes on from its checkpoint, and writes it to `path` with its record."""
+    checkpoint = path.with_suffix(".checkpoint.safetensors")
     trainer = Trainer(task.architecture, recipe, hardware, task.vectors)
     if start:
         trainer.model.load_weights(start.weights)
@@ -88,21 +113,25 @@ def train(
         "epoch": progress.best_epoch,
         "validation": progress.best_score and progress.best_score._asdict(),
     }
-
-    def write() -> None:
-        text = json.dumps(record, indent=1) + "\n"
-        install(path.parent, files | {f"{path.stem}.training.json": text.encode()}, ledger=ledger)
-
-    write()  # before the test split is opened, so that no fault in it costs the run
+    install(path.parent, files | {record_path(path).name: _encoded(record)}, ledger=_ledger(path))
     say(f"Wrote {path}, with the weights of epoch {progress.best_epoch}")
-    accuracy = None
-    if test is not None:
-        accuracy = evaluate(path, test, split="test" if tested.test else "all", up=up, device=device)
-    elif training.test:
-        accuracy = evaluate(path, data, split="test", up=up, device=device)
-    record["test"] = accuracy and asdict(accuracy)
-    write()
-    return path, accuracy
+
+
+def record_path(path: Path) -> Path:
+    return path.with_suffix(_RECORD)
+
+
+def record_test(path: Path, accuracy: Accuracy | None) -> None:
+    record = json.loads(record_path(path).read_bytes()) | {"test": accuracy and asdict(accuracy)}
+    write_whole(record_path(path), _encoded(record))
+
+
+def _encoded(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, indent=1).encode() + b"\n"
+
+
+def _ledger(path: Path) -> str:
+    return f".{path.stem}.files.txt"
 
 
 def _read(path: Path) -> Architecture:
@@ -124,9 +153,7 @@ def _starting_point(path: Path, settings: dict[str, Any]) -> Source:
     return source
 
 
-def _run_epoch(
-    trainer: Trainer, task: Task, progress: Progress, advance: Callable[[float], None], checkpoint: Path
-) -> str:
+def _run_epoch(trainer: Trainer, task: Task, progress: Progress, advance: Advance, checkpoint: Path) -> str:
     """The best epoch is the one with the least validation loss, of those on whole samples."""
     epoch, epochs, start = progress.epochs, trainer.recipe.epochs, time.monotonic()
     loss = trainer.fit_epoch(task.train, epoch, lambda share: advance((epoch + share) / epochs))

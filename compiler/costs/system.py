@@ -143,11 +143,11 @@ class CostsFolder:
         self.path = path or Path("costs", f"{file_name(self.device.name)}+{file_name(self.edge.name)}")
         self.made = made_for(self.device, self.edge)
         self._is_named = path is not None
-        self._options = ["--device", device, "--edge", edge, *(["--costs", str(path)] if path else [])]
+        self.options = ["--device", device, "--edge", edge, *(["--costs", str(path)] if path else [])]
 
     def command(self, name: str) -> str:
         """A command for this system, as the user would type it."""
-        return f"`gcodec {name} {shlex.join(self._options)}`"
+        return f"`gcodec {name} {shlex.join(self.options)}`"
 
     def keep(self, table: Table, say: Callable[[str], None]) -> None:
         write_whole(self.path / TABLE, table.model_dump_json().encode() + b"\n")

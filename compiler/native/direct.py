@@ -3,7 +3,6 @@
 import ctypes
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 from gcodec.compiler.native.kernels.base import Kernel
@@ -31,6 +30,3 @@ class DirectKernel:
         pointers = [ctypes.c_void_p(address) for address in (self._status, *memory)]
         for task in range((-(-nodes // rows) if rows else 1) * self._kernel.task_columns):
             self._run(nodes, 0, task, *pointers)
-
-
-direct_kernel = cache(DirectKernel)

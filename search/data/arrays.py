@@ -1,6 +1,7 @@
 """Data sets that are arrays: `.npz`, ModelNet's HDF5 release, and TU's graph sets."""
 
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,15 @@ from gcodec.runtime.inputs.archives import feature_key, read_arrays
 from gcodec.search.data.dataset import Example, Split, class_indices, masked, numbered
 
 _LABEL_KEYS = ("y", "labels", "label")
+
+
+def array_names(path: Path) -> Collection[str]:
+    """Without reading the arrays."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise GcodecError(f"{path}: not a whole NumPy file of numbers; save it with numpy.savez") from None
 
 
 def read_npz(paths: Sequence[Path], mask: str | None = None) -> Split:

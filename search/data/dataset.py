@@ -39,6 +39,7 @@ class Dataset:
     name: str
     train: Callable[[], Split] | None
     test: Callable[[], Split] | None
+    test_title: str = "the test split"
 
     def divided(self) -> "Dataset":
         """With no test split of its own, it sets aside a tenth, which is the same whatever a run's seed."""
@@ -46,7 +47,9 @@ class Dataset:
             return self
         whole = self.train()
         rest, held = (whole._replace(examples=part) for part in held_out(whole.examples, _TEST_SHARE, seed=0))
-        return Dataset(self.name, lambda: rest, (lambda: held) if held.examples else None)
+        return Dataset(
+            self.name, lambda: rest, (lambda: held) if held.examples else None, "the tenth that training sets aside"
+        )
 
 
 def mask_names(arrays: Container[str]) -> tuple[str, str | None] | None:

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from gcodec.runtime.errors import GcodecError
-from gcodec.runtime.inputs.archives import read_arrays
 from gcodec.runtime.inputs.files import files_in
 from gcodec.runtime.manifest import ModelInfo
-from gcodec.search.data.arrays import read_hdf5, read_npz, read_tu
+from gcodec.search.data.arrays import array_names, read_hdf5, read_npz, read_tu
 from gcodec.search.data.dataset import Dataset, Example, Split, class_indices, mask_names
 from gcodec.search.data.geometric import open_geometric
 from gcodec.search.data.sentences import POLARITY_FILES, read_polarity, read_tables
@@ -28,7 +27,9 @@ _READERS: dict[str, Callable[[Sequence[Path]], Split]] = {
 
 
 def open_dataset(data: Any, model: ModelInfo) -> Dataset:
-    """`data` is a path, or a PyG data set."""
+    """`data` is a path, a PyG data set, or one that is open already."""
+    if isinstance(data, Dataset):
+        return data
     if not isinstance(data, str | os.PathLike):
         return open_geometric(data, model)
     path = Path(data)
@@ -51,10 +52,7 @@ def _role(path: Path) -> str | None:
 
 def _open_files(origin: Path, paths: list[Path]) -> Dataset:
     read = _READERS[paths[0].suffix.lower()]
-    try:
-        masks = mask_names(read_arrays(paths[0])) if read is read_npz else None
-    except GcodecError as error:
-        raise GcodecError(f"{paths[0]}: {error}") from None
+    masks = mask_names(array_names(paths[0])) if read is read_npz else None
     if masks:
         return Dataset(str(origin), *(partial(read_npz, paths, mask) if mask else None for mask in masks))
     roles = {path: _role(path) for path in paths}

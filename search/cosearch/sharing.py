@@ -1,8 +1,8 @@
 """Says which shared weights each layer of an architecture takes in the supernet.
 
-A layer is known by its role and its ordinal among the layers, and its input is a row of segments, each known by the
-layer that made it and by what was done to it since. One block of weights serves each pair of a layer and a segment, and
-a narrower layer or segment takes the block's first rows or columns.
+A layer is known by its role and its ordinal among the layers. Its input is a row of segments, each known by what it
+holds (the input, features, or a skip's) and by what was done to it since the last layer. One block of weights serves
+each pair of a layer and a segment, and a narrower layer or segment takes the block's first rows or columns.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ def shared_layers(architecture: arch.Architecture) -> list[SharedLayer]:
         key = role if role in ("last", "classes") else f"{role}{depth}"
         blocks = [("/".join(filter(None, (key, x.source, *x.route, end))), x.width) for x, end in inputs]
         layers.append(SharedLayer(prefix, key, dim, blocks))
-        return [Segment(key if role in ("last", "head") else f"layer{depth}", dim)]
+        return [Segment(key if role in ("last", "head") else "features", dim)]
 
     for index, (name, op) in enumerate(zip(architecture.ids, ops, strict=True)):
         match op:
@@ -54,7 +54,8 @@ def shared_layers(architecture: arch.Architecture) -> list[SharedLayer]:
             case arch.Pool():
                 x, depth, is_pooled = [segment.then(how) for how in op.reduce for segment in x], 0, True
             case arch.Connect(mode="concat"):
-                x = [segment for source in op.sources for segment in named[source]] + x
+                skips = enumerate(reversed(op.sources))
+                x = [Segment(f"skip{back}", named[source][0].width) for back, source in skips][::-1] + x
         named[name] = x
     return layers
 

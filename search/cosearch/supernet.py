@@ -10,17 +10,18 @@ from torch.nn import functional
 
 from gcodec.compiler.arch import Architecture, Pool
 from gcodec.compiler.ops import Array
+from gcodec.search.cosearch.sharing import shared_layers
 from gcodec.search.data.dataset import Example
 from gcodec.search.hoisted import HoistedModel
 from gcodec.search.layers import BatchNorm
 from gcodec.search.recipe import Recipe
-from gcodec.search.sharing import shared_layers
 from gcodec.search.space import Space
 from gcodec.search.trainer import Score, Trainer
 
 # The designs whose layers decide which blocks exist. A block that none of them uses would hardly be trained.
 _CENSUS = 3000
 _USUAL_WIDTH = 128
+_FAINT = 0.2
 _THIN_NODES, _LATE_NODES, _LATE_SHARE = 128, 256, 0.15
 _CALIBRATION_SAMPLES = 128
 
@@ -40,8 +41,8 @@ class Supernet(HoistedModel):
                 for key, width in layer.blocks:
                     rows, columns = shapes.get(key, (0, 0))
                     shapes[key] = max(rows, layer.dim), max(columns, width)
-        bound = _USUAL_WIDTH**-0.5
-        self.blocks = nn.ParameterDict({key: torch.empty(size).uniform_(-bound, bound) for key, size in shapes.items()})
+        common = torch.empty(*np.max(list(shapes.values()), axis=0)).uniform_(-1, 1) / math.sqrt(_USUAL_WIDTH)
+        self.blocks = nn.ParameterDict({key: _first_block(key, common[:r, :c]) for key, (r, c) in shapes.items()})
         # Each layer's bias, and its norm's weight less one and bias.
         self.rows = nn.ParameterDict({key: torch.zeros(3, dim) for key, dim in dims.items()})
 
@@ -65,6 +66,7 @@ class Supernet(HoistedModel):
             random = np.random.default_rng(int(torch.randint(2**62, ())))
             model = self.subnet(self.space.sample(random, spec, self.width))
         model.density = min(self.density * spec.nodes / model.architecture.input.nodes, 1.0)
+        model.size = self.size
         return model.train(self.training).operate(x, edge_index, batch)
 
     def _slice(self, table: nn.ParameterDict, key: str, rows: int, columns: int) -> Tensor:
@@ -74,10 +76,27 @@ class Supernet(HoistedModel):
         return functional.pad(block, (0, columns - block.shape[1], 0, rows - block.shape[0]))
 
 
+def _first_block(key: str, common: Tensor) -> Tensor:
+    """At first each inner layer nearly passes its features on, so that a channel means the same in every architecture.
+
+    With independent random blocks, architectures pull the later layers apart, and the loss hardly falls.
+    """
+    layer, source, *route = key.split("/")
+    if source.startswith("skip") or set(route) - {"target", "max", "mean", "sum"}:
+        return torch.randn_like(common) * _FAINT * common.std()
+    if source == "input" or layer in ("last", "head0", "classes"):
+        return common.clone()
+    return _FAINT * common + torch.eye(*common.shape) / 2
+
+
 def _replace(module: nn.Module, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         delattr(module, name)
         setattr(module, name, tensor)
+
+
+def calibration_samples(train: Sequence[Example]) -> list[Example]:
+    return [train[index] for index in np.random.default_rng(0).permutation(len(train))[:_CALIBRATION_SAMPLES]]
 
 
 class SupernetTrainer(Trainer):
@@ -93,19 +112,21 @@ class SupernetTrainer(Trainer):
             return self.input.nodes
         return min(self.input.nodes, _THIN_NODES if epoch < (1 - _LATE_SHARE) * self.recipe.epochs else _LATE_NODES)
 
+    def grafts_in(self, epoch: int) -> bool:
+        return False
+
     @torch.no_grad()
-    def judge(self, architecture: Architecture, train: Sequence[Example], validation: Sequence[Example]) -> Score:
-        """Scores a candidate on its own point count, with batch statistics measured for it on some training samples."""
+    def judge(self, architecture: Architecture, calibration: Sequence[Example], validation: Sequence[Example]) -> Score:
+        """Scores a candidate on its own point count, with batch statistics measured for it on `calibration`."""
         model = self.model.chosen = self.model.subnet(architecture)
         nodes, norms = architecture.input.nodes, [x for x in model.modules() if isinstance(x, BatchNorm)]
-        members = np.random.default_rng(0).permutation(len(train))[: _CALIBRATION_SAMPLES if norms else 0]
         model.dropout = 0.0
         try:
             self._begin(nodes, training=True)
-            for count, batch in enumerate(self._batches([train[index] for index in members], nodes), 1):
+            for count, batch in enumerate(self._batches(calibration if norms else (), nodes), 1):
                 for norm in norms:
                     norm.momentum = 1 / count  # a plain mean over the batches
-                self.model.operate(self._features(batch, drop=False), batch.edge_index, batch.graph)
+                self._run(batch, self._features(batch, drop=False))
             return self.score(validation, nodes)
         finally:
             self.model.chosen = None

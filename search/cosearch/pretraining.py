@@ -12,13 +12,14 @@ import torch
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import cache_folder
 from gcodec.search.checkpoint import Progress, load_checkpoint, save_checkpoint
-from gcodec.search.problem import Problem
+from gcodec.search.cosearch.problem import Problem
+from gcodec.search.cosearch.supernet import SupernetTrainer
 from gcodec.search.recipe import make_recipe
-from gcodec.search.supernet import SupernetTrainer
 from gcodec.search.telling import Advance, Say, Spent
 
 _EPOCHS = {"points": 50, "graph": 200, "text": 30}
-_DROPOUT = {"points": 0.2, "graph": 0.1, "text": 0.3}
+# Shared weights underfit, so they need little holding back.
+_DROPOUT = {"points": 0.0, "graph": 0.0, "text": 0.3}
 # The settings that make the data what it is. The rest of a user's recipe is for the finalists.
 _DATA_SETTINGS = ("validation", "vectors", "vocabulary")
 
@@ -34,7 +35,7 @@ def pretrain(
 ) -> Pretrained:
     """Goes on from what is kept, so a finished supernet is only loaded."""
     task, kind = problem.task, problem.kind
-    own = {"epochs": epochs or _EPOCHS[kind], "dropout": _DROPOUT[kind]}
+    own = {"epochs": epochs or _EPOCHS[kind], "dropout": _DROPOUT[kind], "label_smoothing": 0.1}
     # Given vectors stay as they are, or so many epochs would learn the training sentences by heart.
     own |= {"freeze_vectors": bool(settings.get("vectors")), "learning_rate": 3e-3 if kind == "points" else 1e-3}
     recipe = make_recipe(kind, {key: settings.get(key) for key in _DATA_SETTINGS} | own)

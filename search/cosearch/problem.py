@@ -39,8 +39,10 @@ class Problem:
     def input(self) -> InputSpec:
         return self.task.architecture.input
 
-    def labelled(self, architecture: Architecture) -> Architecture:
-        return architecture.model_copy(update={"labels": self.task.architecture.labels})
+    @property
+    def typical_nodes(self) -> int | None:
+        """Of a graph. A cloud has as many as the model takes."""
+        return None if self.kind == "points" else round(np.mean([len(example.x) for example in self.task.train]))
 
 
 def read_problem(

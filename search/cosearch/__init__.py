@@ -1,0 +1,1 @@
+"""Searches for architectures together with their mappings."""
