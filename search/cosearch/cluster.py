@@ -76,8 +76,8 @@ def open_workers(address: str | None) -> Iterator[Workers]:
 
     try:
         ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise GcodecError(f"--ray {address}: no cluster answers ({error}); see `ray start`") from None
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise GcodecError(f"--ray {address}: cannot join the cluster: {error}") from None
     try:
         yield Cluster()
     finally:

@@ -1,6 +1,7 @@
 """From a data set and a system to a zoo."""
 
 import os
+import secrets
 import shutil
 import sys
 from dataclasses import replace
@@ -310,6 +311,7 @@ def test_a_ray_cluster_gives_the_same_zoo(inputs, tmp_path):
     (tmp_path / "cache-there").mkdir()
     (tmp_path / "cache-there/kernels").symlink_to(f"{os.environ['GCODEC_CACHE']}/kernels")
     variables = f"HOME={tmp_path}", f"GCODEC_CACHE={tmp_path}/cache-there", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"
+    variables += "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(32)}"
     head = "start --head --node-ip-address 127.0.0.1 --num-cpus 2 --include-dashboard false --disable-usage-stats"
     script = f'ip link set lo up && "$0" -m ray.scripts.scripts {head} --object-store-memory 100000000 && exec "$@"'
     options = [f"--{key.replace('_', '-')}={value}" for key, value in SMALL.items()]
