@@ -27,7 +27,7 @@ def trace(
     graph: Graph, x: Array, edge_index: Array | None = None, replayed: Mapping[str, Array] | None = None
 ) -> dict[str, Array]:
     """Every value but the per-edge ones, by node name. A table is `[n, degree]` and an edge list is `[2, e]`."""
-    run = _Run(np.asarray(x, np.float64), edge_index, {})
+    run = Run(np.asarray(x, np.float64), edge_index, {})
     for node in graph.nodes:
         if replayed and node.name in replayed:
             value = np.asarray(replayed[node.name], np.int64 if node.type.is_graph else np.float64)
@@ -40,7 +40,7 @@ def trace(
 
 
 @dataclass
-class _Run:
+class Run:
     x: Array
     edge_index: Array | None
     values: dict[str, Array]

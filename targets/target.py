@@ -92,7 +92,12 @@ def misfit(target: Target, machine: str | None = None, flags: set[str] | None = 
     machine, flags = machine or process_machine(), flags or _host_flags()
     if machine != target.isa.abi.machine:
         return f"it is {machine}, not {target.isa.abi.machine}"
-    return next((f"its CPU lacks {x.flag}" for x in target.isa.features if x.flag not in flags), None)
+    missing = missing_flag(target.isa, flags)
+    return missing and f"its CPU lacks {missing}"
+
+
+def missing_flag(isa: Isa, flags: set[str]) -> str | None:
+    return next((feature.flag for feature in isa.features if feature.flag not in flags), None)
 
 
 def _host_flags() -> set[str]:
@@ -101,7 +106,7 @@ def _host_flags() -> set[str]:
 
 def newest_isa(machine: str, flags: set[str]) -> Isa:
     for isa in reversed(ISAS.values()):
-        if isa.abi.machine == machine and all(feature.flag in flags for feature in isa.features):
+        if isa.abi.machine == machine and not missing_flag(isa, flags):
             return isa
     raise GcodecError(f"gcodec has no target for this {machine} machine; name the one that you will run on")
 

@@ -11,7 +11,7 @@ from gcodec.compiler.costs.cuts import Cut, with_cuts
 from gcodec.compiler.costs.mapping import best_mappings
 from gcodec.compiler.costs.probes import untrained
 from gcodec.compiler.costs.system import System
-from gcodec.compiler.reference import _Run as Run
+from gcodec.compiler.reference import Run
 from gcodec.compiler.samples import trial_samples
 from gcodec.compiler.source import Source
 from gcodec.runtime.cost import Conditions

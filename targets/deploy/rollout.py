@@ -17,7 +17,7 @@ from gcodec.runtime.manifest import MANIFEST, Side, open_sides
 from gcodec.targets.authority import Authority, choose_authority
 from gcodec.targets.deploy.ssh import Access
 from gcodec.targets.isa import ISAS
-from gcodec.targets.target import newest_isa
+from gcodec.targets.target import missing_flag, newest_isa
 
 _HOSTS_AT_ONCE = 8
 _NO_EARLIER = "it has no earlier version to go back to"
@@ -150,9 +150,9 @@ class Rollout:
         machine, flags = elf_machine(bytes.fromhex(found["elf"])), set(found["flags"])
         if problem := mismatch(target["machine"], target["name"], side.name, machine):
             raise GcodecError(problem)
-        if missing := [feature.flag for feature in ISAS[target["isa"]].features if feature.flag not in flags]:
+        if missing := missing_flag(ISAS[target["isa"]], flags):
             fitting = newest_isa(machine, flags).target
-            raise GcodecError(f"{target['name']} needs {missing[0]}, which its CPU lacks; use --{side.name} {fitting}")
+            raise GcodecError(f"{target['name']} needs {missing}, which its CPU lacks; use --{side.name} {fitting}")
         if not found["numpy"]:
             raise GcodecError(
                 f"its Python has no NumPy; there, run {shlex.quote(self._access.python)} -m pip install numpy"
