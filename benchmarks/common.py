@@ -16,6 +16,7 @@ from gcodec.compiler.arch import Communicate
 from gcodec.compiler.bundle.write import compile_bundle
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
+from gcodec.runtime.bench.measure import random_samples
 from gcodec.runtime.bench.setting import local_server
 from gcodec.targets.target import find_target
 
@@ -31,6 +32,13 @@ def clouds(source: Source) -> list[Array]:
         points = np.load(path)["points"]
         return [x[: spec.nodes].astype(np.float32) for x in points[:: len(points) // _CLOUDS]]
     return list(np.random.default_rng(0).uniform(-1, 1, (_CLOUDS, spec.nodes, spec.features)).astype(np.float32))
+
+
+def samples_of(source: Source) -> list[tuple[Array, ...]]:
+    """Each as a model's arguments."""
+    if source.architecture.input.kind == "points":
+        return [(x,) for x in clouds(source)]
+    return list(random_samples(source.architecture.info()))
 
 
 @contextmanager
@@ -66,7 +74,7 @@ def recut(source: Source, position: int) -> Source:
 
 
 @contextmanager
-def served(bundle: Path, listen: str = "127.0.0.1:0") -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """An edge with one thread, so that a device on the same two cores has the other."""
-    with local_server(bundle / "edge", ["--threads=1", f"--listen={listen}"]) as server:
+def served(bundle: Path, listen: str = "127.0.0.1:0", threads: int = 1) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """By default the edge has one thread, so that a device on the same two cores has the other."""
+    with local_server(bundle / "edge", [f"--threads={threads}", f"--listen={listen}"]) as server:
         yield server

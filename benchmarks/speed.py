@@ -6,23 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import clouds, compiled, interleaved
+from benchmarks.common import compiled, interleaved, samples_of
 from benchmarks.peers import HOISTED_PEERS, PEERS, SETTLE_SECONDS
 from benchmarks.peers.engines import Runner
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source, read_source
 from gcodec.runtime import load
-from gcodec.runtime.bench.measure import random_samples
 
 # Of the typical output, and looser than agreement, since near ties swap. It shows only that all run the same model.
 _SAME_MODEL = 5e-3
-
-
-def samples_of(source: Source) -> list[tuple[Array, ...]]:
-    """Each as a model's arguments."""
-    if source.architecture.input.kind == "points":
-        return [(x,) for x in clouds(source)]
-    return list(random_samples(source.architecture.info()))
 
 
 def check_same_model(

@@ -37,7 +37,7 @@ def main() -> None:
         np.save(cloud, clouds(read_source(architecture))[0])
         for device, edge in (("pi4", "i7"), ("host", "host")):
             command = "compile", architecture, "--device", device, "--edge", edge, "-o", bundle
-            report(f"compile for {device} and {edge}", GCODEC, *command)
+            report(f"compile for {device} and {edge}", GCODEC, *command, repeats=2)
         report("gcodec run", GCODEC, "run", bundle, cloud, "--allow-untrained")
         report("gcodec.pyz run", sys.executable, bundle / "device/gcodec.pyz", "run", cloud, "--allow-untrained")
         report("gcodec --help", GCODEC, "--help")

@@ -12,11 +12,11 @@ from statistics import geometric_mean
 from typing import Any
 
 from benchmarks.architectures import MOST_DENSE_NODES, Case, draw_case
-from benchmarks.common import compiled, interleaved
+from benchmarks.common import compiled, interleaved, samples_of
 from benchmarks.peers import PEERS, SETTLE_SECONDS
 from benchmarks.peers.dense import TREE_WIDTH
 from benchmarks.roofline import peak_meter, read_meter
-from benchmarks.speed import check_same_model, samples_of
+from benchmarks.speed import check_same_model
 from gcodec.compiler import ops
 from gcodec.compiler.plans import make_plans
 from gcodec.runtime import load
