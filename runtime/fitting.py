@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 from gcodec.runtime.arrays import checked_sample, parts_of
 from gcodec.runtime.errors import InputError
-from gcodec.runtime.inputs.files import read_file
 from gcodec.runtime.inputs.points import kept_rows
-from gcodec.runtime.inputs.preparer import Preparer
+from gcodec.runtime.inputs.preparer import Preparer, opened
 from gcodec.runtime.manifest import ModelInfo, Side
 from gcodec.runtime.sample import Sample
 
@@ -34,8 +32,7 @@ class Fitter:
         preparer = self._preparer(info)
         if preparer:
             return preparer(raw, up)
-        raw = read_file(raw, info) if isinstance(raw, Path) else raw
-        return self.checked(info, raw), None
+        return self.checked(info, opened(raw, info)), None
 
     def checked(self, info: ModelInfo, given: Any) -> Given:
         if info.window:

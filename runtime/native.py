@@ -87,11 +87,10 @@ class NativeEngine:
     def start(self, request: Request, sample: Sample) -> None:
         x, edge_index = sample
         given = self._sample
-        given.x, given.type = x.ctypes.data, x.itemsize == 8
+        given.x, given.type = _address(x), x.itemsize == 8
         given.nodes, given.features = x.shape
-        given.edge_index, given.edges = (
-            (None, 0) if edge_index is None else (edge_index.ctypes.data, edge_index.shape[1])
-        )
+        edges = given.edges = 0 if edge_index is None else edge_index.shape[1]
+        given.edge_index = _address(edge_index) if edges else None
         request.partition = 0
         status = self._library.gcodec_start(self._context, request.plan.position, given, request.carry, request.output)
         if status:
@@ -110,6 +109,11 @@ class NativeEngine:
 
     def _fail(self, status: int) -> NoReturn:
         raise_status(self._side, status, self._library.gcodec_status_text(status).decode(errors="replace").strip())
+
+
+def _address(array: Any) -> int:
+    """Of a writable array, as every checked sample is. `array.ctypes.data` takes four times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 def _load_copy(side: Side) -> tuple[ctypes.CDLL, int]:

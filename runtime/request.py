@@ -34,6 +34,7 @@ class Buffer(ctypes.Structure):
         skipped = -memory.ctypes.data % _ALIGNMENT
         super().__init__(memory.ctypes.data + skipped, capacity, 0)
         self.memory = memory.data[skipped : skipped + capacity]
+        self.floats = np.frombuffer(self.memory, np.float32, capacity // 4)
 
     @property
     def content(self) -> memoryview:
@@ -66,7 +67,7 @@ class Request:
 
     def result(self) -> NDArray[np.float32]:
         (field,) = self.plan.partitions[-1].sent
-        values = np.frombuffer(self.payload.content, np.float32).copy()
+        values = self.payload.floats[: self.payload.size // 4].copy()
         return values.reshape(-1, field.width) if field.kind == "node" else values
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from gcodec.runtime.arrays import checked_sample, parts_of
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.inputs.cloud import Cloud, cloud_of_array
-from gcodec.runtime.inputs.files import read_file
 from gcodec.runtime.inputs.points import prepare_cloud
 from gcodec.runtime.inputs.words import WordTable
 from gcodec.runtime.manifest import ModelInfo
@@ -17,6 +16,15 @@ from gcodec.runtime.sample import Sample
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+def opened(raw: Any, model: ModelInfo) -> Any:
+    """A file's content, and anything else as it is."""
+    if not isinstance(raw, Path):
+        return raw
+    from gcodec.runtime.inputs.files import read_file  # with every format, which a sensor's program never needs
+
+    return read_file(raw, model)
 
 
 class Preparer:
@@ -34,7 +42,7 @@ class Preparer:
     def __call__(self, raw: Any, up: str | None = None, is_frame: bool = True) -> tuple[Sample, NDArray[Any] | None]:
         """The sample of a file, a sentence, a graph or a frame. For a cloud, also the rows that were kept."""
         model = self._model
-        raw = read_file(raw, model) if isinstance(raw, Path) else raw
+        raw = opened(raw, model)
         if isinstance(raw, str):
             return checked_sample(model, *self._table.graph(raw, model.window or 0)), None
         if model.kind == "graph":
