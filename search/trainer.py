@@ -65,6 +65,10 @@ class Trainer(nn.Module):
         is_late = epoch >= self.recipe.epochs - math.ceil(_FULL_SIZE_SHARE * self.recipe.epochs)
         return self.input.kind == "points" and self.recipe.augment and not (is_late or self.recipe.fine_tune)
 
+    def rate_at(self, done: float) -> float:
+        """The learning rate as a share of its peak, when that much of the run is done."""
+        return min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
+
     def fit_epoch(self, examples: Sequence[Example], epoch: int, advance: Callable[[float], None]) -> float:
         """Gives the mean loss. `advance` is told how much of the epoch is done."""
         random = np.random.default_rng([self.recipe.seed, epoch])
@@ -80,7 +84,7 @@ class Trainer(nn.Module):
                 chosen = [subset(example, random.permutation(len(example.x))[:nodes]) for example in chosen]
             done = (epoch + (step + 0.5) / len(batches)) / self.recipe.epochs
             for group in self.optimizer.param_groups:
-                group["lr"] = self.recipe.learning_rate * min(done / _WARM_UP_SHARE, (1 - done) / (1 - _WARM_UP_SHARE))
+                group["lr"] = self.recipe.learning_rate * self.rate_at(done)
             loss = self._loss(collate(chosen, self.device), self.grafts_in(epoch))
             self.optimizer.zero_grad()
             loss.backward()

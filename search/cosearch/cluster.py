@@ -30,7 +30,7 @@ class Cluster(Workers):
     def __init__(self) -> None:
         import ray
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         self._most_cores = max(node.get("CPU", 0) for node in nodes)
         self.cores, self.gpus = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         self._stored: tuple[object, Any] = (None, None)

@@ -17,7 +17,7 @@ from gcodec.search.cosearch.supernet import SupernetTrainer
 from gcodec.search.recipe import make_recipe
 from gcodec.search.telling import Advance, Say, Spent
 
-_EPOCHS = {"points": 50, "graph": 200, "text": 30}
+_EPOCHS = {"points": 30, "graph": 200, "text": 30}
 # Shared weights underfit, so they need little holding back.
 _DROPOUT = {"points": 0.0, "graph": 0.0, "text": 0.3}
 # The settings that make the data what it is. The rest of a user's recipe is for the finalists.

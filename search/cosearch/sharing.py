@@ -5,6 +5,7 @@ holds (the input, features, or a skip's) and by what was done to it since the la
 each pair of a layer and a segment, and a narrower layer or segment takes the block's first rows or columns.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gcodec.compiler import arch
@@ -33,7 +34,7 @@ def shared_layers(architecture: arch.Architecture) -> list[SharedLayer]:
     x = [Segment("input", architecture.input.features)]
     named, depth, is_pooled = {"input": x}, 0, False
 
-    def add(prefix: str, role: str, dim: int, inputs: list[tuple[Segment, str]]) -> list[Segment]:
+    def add(prefix: str, role: str, dim: int, inputs: Sequence[tuple[Segment, str]]) -> list[Segment]:
         key = role if role in ("last", "classes") else f"{role}{depth}"
         blocks = [("/".join(filter(None, (key, x.source, *x.route, end))), x.width) for x, end in inputs]
         layers.append(SharedLayer(prefix, key, dim, blocks))

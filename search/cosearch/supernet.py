@@ -112,6 +112,10 @@ class SupernetTrainer(Trainer):
             return self.input.nodes
         return min(self.input.nodes, _THIN_NODES if epoch < (1 - _LATE_SHARE) * self.recipe.epochs else _LATE_NODES)
 
+    def rate_at(self, done: float) -> float:
+        """It stays high for longer than one model's does, since each block is trained in only some of the steps."""
+        return super().rate_at(float(np.interp(done, [0, 2 / 3, 1], [0, 0.4, 1])))
+
     def grafts_in(self, epoch: int) -> bool:
         return False
 

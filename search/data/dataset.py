@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Dataset:
     name: str
     train: Callable[[], Split] | None
     test: Callable[[], Split] | None
-    test_title: str = "the test split"
+    test_title: str = field(default="the test split", kw_only=True)
 
     def divided(self) -> "Dataset":
         """With no test split of its own, it sets aside a tenth, which is the same whatever a run's seed."""
@@ -48,7 +48,10 @@ class Dataset:
         whole = self.train()
         rest, held = (whole._replace(examples=part) for part in held_out(whole.examples, _TEST_SHARE, seed=0))
         return Dataset(
-            self.name, lambda: rest, (lambda: held) if held.examples else None, "the tenth that training sets aside"
+            self.name,
+            lambda: rest,
+            (lambda: held) if held.examples else None,
+            test_title="the tenth that training sets aside",
         )
 
 
