@@ -35,3 +35,12 @@ def test_graphs_of_a_batch_may_be_interleaved():
     x = torch.tensor([[0.0], [0.1], [5.0], [7.0], [0.2]])
     edges = knn_graph(x, 1, torch.tensor([0, 2, 0, 2, 3]), loop=False)
     assert sorted(edges.T.tolist()) == [[0, 2], [1, 3], [2, 0], [3, 1]]
+
+
+@pytest.mark.parametrize("loop", [True, False])
+@pytest.mark.parametrize(("nodes", "block"), [(3, 1 << 20), (40, 1 << 20), (40, 300)])
+def test_the_rough_search_agrees_where_nothing_is_nearly_tied(monkeypatch, nodes, block, loop):
+    monkeypatch.setattr(neighbours, "ROUGH_BLOCK_ELEMENTS", block)
+    clouds = torch.rand(3, nodes, 5, generator=torch.Generator().manual_seed(0)) + 100
+    rough, exact = (find(clouds, 6, loop).sort().values for find in (neighbours.nearest_roughly, neighbours.nearest))
+    assert torch.equal(rough, exact)

@@ -10,9 +10,13 @@ from torch_geometric.data import Data
 
 from gcodec.compiler.source import read_source
 from gcodec.runtime import GcodecError
+from gcodec.search.batches import collate
+from gcodec.search.data.dataset import Example
 from gcodec.search.evaluation import evaluate
 from gcodec.search.hoisted import HoistedModel
 from gcodec.search.model import GnnModel
+from gcodec.search.recipe import make_recipe
+from gcodec.search.trainer import Trainer
 from gcodec.search.training import train
 from support import needs
 from support.bundles import GCODEC, ROOT, build, execute, output_of, uniform
@@ -165,3 +169,16 @@ def test_the_examples_are_small_and_score_as_recorded(tmp_path, name, data):
     recorded = json.loads((folder / "arch.training.json").read_text())["test"]["overall"]
     accuracy = evaluate(build(read_source(folder / "arch.json"), tmp_path), needs.data() / data)
     assert abs(accuracy.overall - recorded) <= 0.001 and not accuracy.errors
+
+
+def test_a_step_on_an_accelerator_reads_nothing_back():
+    """The meta device has no values, so any read of one fails."""
+    ops = knn(4), aggregate("target relative", "max", LAYER), aggregate("relative", "mean"), pool("max"), combine(2)
+    architecture, meta = (
+        make_source(points(24), *ops).architecture.with_input(normalize="unit_sphere"),
+        torch.device("meta"),
+    )
+    batch = collate([Example("", uniform(24, 3), None, np.asarray(label)) for label in (0, 1, 1)], meta)
+    trainer = Trainer(architecture, make_recipe("points", {}), torch.device("cpu")).to(meta)
+    trainer._loss(batch, may_graft=True).backward()
+    assert all(weight.grad.shape == weight.shape for weight in trainer.parameters())
