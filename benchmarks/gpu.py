@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -143,10 +144,16 @@ def compare(bundle: Path, device: str, engines: list, rounds: int) -> bool:
         "torch.compile": lambda: torch.compile(Peer(bundle, device), mode="reduce-overhead", dynamic=False),
         "PyG": lambda: Peer(bundle, device, pyg=True),
     }
-    with load(bundle, threads=1, allow_untrained=True) as model:
+    with ExitStack() as opened:
+        # The peers ignore a cut, so they are compared with the plan that has none.
+        model, both_sides = (
+            opened.enter_context(load(path, threads=1, allow_untrained=True)) for path in (bundle / "device", bundle)
+        )
         shape = 16, model.info.nodes, model.info.features
         clouds = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
         runners = {"gcodec": model, **{name: host_to_host(makers[name]()) for name in engines}}
+        if len(both_sides.plan.partitions) > 1:
+            runners["gcodec, cut"] = both_sides
         expected, times = list(map(model, clouds)), {name: [] for name in runners}
         for name, run in runners.items():  # which also warms each one up
             errors = [np.abs(run(x) - y).max() / np.abs(y).max() for x, y in zip(clouds, expected)]  # noqa: B905

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,8 +12,8 @@
 
 enum { OUT_OF_MEMORY = 2, LAUNCH_TIMEOUT = 702 };
 enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
-enum { STREAM_NON_BLOCKING = 1, CAPTURE_THIS_THREAD = 1 };
-enum { CONTROL_BYTES = 256, SIZE_CLASSES = 32, MOST_OPERANDS = 160 };
+enum { STREAM_NON_BLOCKING = 1, CAPTURE_THIS_THREAD = 1, MAPPED = 2 };
+enum { CONTROL_BYTES = 256, SIZE_CLASSES = 32, MOST_OPERANDS = 160, RESULT_BYTES = 64 << 10 };
 
 typedef unsigned long long address;
 
@@ -25,6 +26,8 @@ typedef unsigned long long address;
   X(ModuleLoadDataEx, "", void **, const void *, unsigned, int *, void **) X(ModuleUnload, "", void *) \
   X(ModuleGetFunction, "", void **, void *, const char *) \
   X(MemAlloc, "_v2", address *, size_t) X(MemFree, "_v2", address) X(MemGetInfo, "_v2", size_t *, size_t *) \
+  X(MemHostAlloc, "", void **, size_t, unsigned) X(MemFreeHost, "", void *) \
+  X(MemHostGetDevicePointer, "_v2", address *, void *, unsigned) \
   X(MemcpyHtoDAsync, "_v2", address, const void *, size_t, void *) \
   X(MemcpyDtoHAsync, "_v2", void *, address, size_t, void *) \
   X(StreamCreate, "", void **, unsigned) X(StreamDestroy, "_v2", void *) X(StreamSynchronize, "", void *) \
@@ -34,19 +37,24 @@ typedef unsigned long long address;
   X(GraphInstantiate, "", void **, void *, void **, char *, size_t) X(GraphDestroy, "", void *) \
   X(GraphLaunch, "", void *, void *) X(GraphExecDestroy, "", void *)
 
+/* The CPU's memory, which kernels write to directly. For a few bytes that is much quicker than a copy. */
+typedef struct { _Alignas(CONTROL_BYTES) volatile int32_t status; _Alignas(CONTROL_BYTES) char result[RESULT_BYTES]; } mailbox;
+
 struct gpu {
 #define DECLARE(name, version, ...) int (*name)(__VA_ARGS__);
   NEEDED(DECLARE) FOR_GRAPHS(DECLARE)
   int device, has_graphs;
   pid_t process;
   void *context, *module, *stream, **kernels, **graphs;
-  address memory; /* the control words, the weights, and the arena */
-  int32_t control[2]; /* as they are on the GPU: the node count, and a kernel's status */
+  address memory; /* the node count, the weights, and the arena */
+  mailbox *mail;
+  address mail_on_gpu;
+  int32_t nodes; /* as on the GPU, or 0 after a failure */
 };
 
 static _Thread_local char last_error[2048];
 
-void cuda_forget(gpu *self) { self->control[0] = 0; }
+void cuda_forget(gpu *self) { self->nodes = 0; }
 
 const char *cuda_last_error(void) { return *last_error ? last_error : "the GPU failed"; }
 
@@ -120,7 +128,7 @@ static gcodec_status load_kernels(gpu *self) {
 static gcodec_status fill_memory(gpu *self, const char *weights) {
   size_t bytes = CONTROL_BYTES + the_program.weight_bytes + the_program.gpu->arena_bytes, spare = 0, total = 0;
   address memory;
-  void *stream;
+  void *stream, *mail;
   int result = self->MemAlloc(&memory, bytes);
   if (result == OUT_OF_MEMORY) {
     self->MemGetInfo(&spare, &total);
@@ -129,6 +137,9 @@ static gcodec_status fill_memory(gpu *self, const char *weights) {
   }
   TRY(judge(self, result, "MemAlloc", "the start"));
   self->memory = memory;
+  TRY(CALL("the start", MemHostAlloc, &mail, sizeof(mailbox), MAPPED));
+  self->mail = mail;
+  TRY(CALL("the start", MemHostGetDevicePointer, &self->mail_on_gpu, mail, 0));
   TRY(CALL("the start", StreamCreate, &stream, STREAM_NON_BLOCKING));
   self->stream = stream;
   if (the_program.weight_bytes) TRY(CALL("the weights", MemcpyHtoDAsync, memory + CONTROL_BYTES, weights, the_program.weight_bytes, stream));
@@ -169,6 +180,7 @@ void cuda_close(gpu *self) {
         if (self->graphs[i]) self->GraphExecDestroy(self->graphs[i]);
       if (self->stream) self->StreamDestroy(self->stream);
       if (self->memory) self->MemFree(self->memory);
+      if (self->mail) self->MemFreeHost(self->mail);
       if (self->module) self->ModuleUnload(self->module);
       self->CtxPopCurrent(&context);
     }
@@ -183,23 +195,29 @@ static address locate(const gpu *self, gpu_operand operand) {
   return self->memory + CONTROL_BYTES + (operand.is_weight ? 0 : the_program.weight_bytes) + operand.offset;
 }
 
-static gcodec_status launch(gpu *self, const step *first, const step *end, uint32_t nodes) {
-  for (const step *next = first; next < end; next++) {
+/* Launches with no other step between them, with blocks for `nodes`. The last may write its output to the mailbox. */
+typedef struct { const step *first, *end; uint32_t nodes; int posts; } series;
+
+static gcodec_status launch(gpu *self, const series *all) {
+  for (const step *next = all->first; next < all->end; next++) {
     const gpu_work *work = next->gpu;
-    address operands[MOST_OPERANDS] = {self->memory};
+    address operands[MOST_OPERANDS] = {self->memory, self->mail_on_gpu + offsetof(mailbox, status)};
     void *parameters[MOST_OPERANDS];
-    for (uint32_t i = 0; i < work->operand_count; i++) operands[i + 1] = locate(self, work->operands[i]);
-    for (uint32_t i = 0; i <= work->operand_count; i++) parameters[i] = &operands[i];
-    uint32_t tasks = task_count(next, nodes), blocks = tasks < work->most_blocks ? tasks : work->most_blocks;
+    uint32_t count = 2;
+    for (uint32_t i = 0; i < work->operand_count; i++) operands[count++] = locate(self, work->operands[i]);
+    if (all->posts && next + 1 == all->end) operands[count - 1] = self->mail_on_gpu + offsetof(mailbox, result);
+    for (uint32_t i = 0; i < count; i++) parameters[i] = &operands[i];
+    uint32_t tasks = task_count(next, all->nodes), blocks = tasks < work->most_blocks ? tasks : work->most_blocks;
     TRY(CALL(next->name, LaunchKernel, self->kernels[work->kernel], blocks, 1, 1, the_program.gpu->threads, 1, 1, 0, self->stream, parameters, NULL));
   }
   return GCODEC_OK;
 }
 
-static gcodec_status record(gpu *self, const step *first, const step *end, uint32_t nodes, void **replayable) {
+static gcodec_status record(gpu *self, const series *all, void **replayable) {
+  const step *first = all->first;
   void *graph = NULL, *made;
   TRY(CALL(first->name, StreamBeginCapture, self->stream, CAPTURE_THIS_THREAD));
-  gcodec_status status = launch(self, first, end, nodes);
+  gcodec_status status = launch(self, all);
   int result = self->StreamEndCapture(self->stream, &graph); /* in any case, or the stream would stay in capture */
   if (!status) status = judge(self, result, "StreamEndCapture", first->name);
   if (!status) status = CALL(first->name, GraphInstantiate, &made, graph, NULL, NULL, 0);
@@ -208,14 +226,43 @@ static gcodec_status record(gpu *self, const step *first, const step *end, uint3
   return status;
 }
 
+static size_t copied_bytes(const step *copy, const frame *at) { return field_offset(&(layout){1, &copy->gpu->extent}, 1, at); }
+
+/* Whether the last launch makes a small value, and copying that to the CPU is all that is left for the GPU. */
+static int may_post(const series *all, const step *end) {
+  const step *copy = all->end;
+  if (copy == end || !copy->gpu || copy->gpu->is_upload) return 0;
+  for (const step *later = copy + 1; later < end; later++)
+    if (later->gpu) return 0;
+  const gpu_work *last = copy[-1].gpu;
+  return last->operands[last->operand_count - 1].offset == copy->gpu->operands[0].offset &&
+         copied_bytes(copy, &(frame){.nodes = all->nodes}) <= RESULT_BYTES;
+}
+
+static gcodec_status finish(gpu *self, const char *what) {
+  TRY(CALL(what, StreamSynchronize, self->stream));
+  return self->mail->status;
+}
+
 /* A graph has blocks for the next power of two of nodes, and those past the sample's end return at once. */
-static gcodec_status replay(gpu *self, const step *first, const step *end, uint32_t nodes) {
-  if (!self->has_graphs || end == first + 1) return launch(self, first, end, nodes);
+static gcodec_status replay(gpu *self, const frame *at, const step **next, const step *end) {
   uint32_t size_class = 0, bound = the_program.bundle.plans->model->max_nodes;
-  while (1u << size_class < nodes) size_class++;
-  void **graph = &self->graphs[first->gpu->series * SIZE_CLASSES + size_class];
-  if (!*graph) TRY(record(self, first, end, 1u << size_class < bound ? 1u << size_class : bound, graph));
-  return CALL(first->name, GraphLaunch, *graph, self->stream);
+  while (1 << size_class < at->nodes) size_class++;
+  series all = {*next, *next, 1u << size_class < bound ? 1u << size_class : bound, 0};
+  while (all.end < end && all.end->gpu && !all.end->gpu->host) all.end++;
+  all.posts = may_post(&all, end);
+  *next = all.end + all.posts;
+  if (self->has_graphs && all.end > all.first + 1) {
+    void **graph = &self->graphs[all.first->gpu->series * SIZE_CLASSES + size_class];
+    if (!*graph) TRY(record(self, &all, graph));
+    TRY(CALL(all.first->name, GraphLaunch, *graph, self->stream));
+  } else {
+    TRY(launch(self, &all));
+  }
+  if (!all.posts) return GCODEC_OK;
+  TRY(finish(self, all.end->name));
+  memcpy(all.end->gpu->host(at), self->mail->result, copied_bytes(all.end, at));
+  return GCODEC_OK;
 }
 
 /* From pageable memory, the driver has taken its copy by the time that it returns. */
@@ -225,9 +272,7 @@ static gcodec_status upload(gpu *self, address to, const void *from, size_t byte
 
 static gcodec_status download(gpu *self, void *to, address from, size_t bytes, const char *what) {
   if (bytes) TRY(CALL(what, MemcpyDtoHAsync, to, from, bytes, self->stream));
-  TRY(CALL(what, MemcpyDtoHAsync, self->control, self->memory, sizeof self->control, self->stream));
-  TRY(CALL(what, StreamSynchronize, self->stream));
-  return self->control[1];
+  return finish(self, what);
 }
 
 /* Shows the observer copies of a kNN's features and table, and takes the table back. */
@@ -236,7 +281,7 @@ static gcodec_status observe(gpu *self, const frame *at, const step *finished, g
   size_t feature_bytes = (size_t)4 * event.rows * event.stride, table_bytes = (size_t)4 * event.rows * event.degree;
   char *copy = finished->trace ? malloc(feature_bytes + table_bytes) : NULL;
   if (finished->trace && !copy) return GCODEC_NO_MEMORY;
-  address table = copy ? locate(self, finished->gpu->operands[1]) : 0;
+  address table = copy ? locate(self, finished->gpu->operands[finished->gpu->operand_count - 1]) : 0;
   gcodec_status status = download(self, copy, locate(self, finished->gpu->operands[0]), feature_bytes, finished->name);
   if (copy && status != GCODEC_GPU_FAILED) {
     event.features = (float *)copy;
@@ -250,21 +295,23 @@ static gcodec_status observe(gpu *self, const frame *at, const step *finished, g
 }
 
 static gcodec_status run_steps(gpu *self, const frame *at, const step **next, const step *end, gcodec_observer observer, void *user) {
-  if (self->control[0] != at->nodes) {
-    self->control[0] = at->nodes;
-    self->control[1] = GCODEC_OK;
-    TRY(upload(self, self->memory, self->control, sizeof self->control, "the start"));
+  if (!self->nodes) {
+    TRY(CALL("the start", StreamSynchronize, self->stream)); /* a failed request's kernels may still be running */
+    self->mail->status = GCODEC_OK;
+  }
+  if (self->nodes != at->nodes) {
+    self->nodes = at->nodes;
+    TRY(upload(self, self->memory, &self->nodes, sizeof self->nodes, "the start"));
   }
   while (*next < end && (*next)->gpu) {
-    const step *first = (*next)++;
+    const step *first = *next;
     const gpu_work *work = first->gpu;
     if (work->host) {
-      size_t bytes = field_offset(&(layout){1, &work->extent}, 1, at);
+      size_t bytes = copied_bytes((*next)++, at);
       address place = locate(self, work->operands[0]);
       TRY(work->is_upload ? upload(self, place, work->host(at), bytes, first->name) : download(self, work->host(at), place, bytes, first->name));
     } else {
-      while (!observer && *next < end && (*next)->gpu && !(*next)->gpu->host) ++*next;
-      TRY(replay(self, first, *next, at->nodes));
+      TRY(observer ? launch(self, &(series){first, ++*next, at->nodes, 0}) : replay(self, at, next, end));
     }
     if (observer) TRY(observe(self, at, first, observer, user));
   }

@@ -11,6 +11,7 @@ import pytest
 
 from gcodec.compiler.bundle.write import compile_bundle
 from gcodec.compiler.native.gpu.base import SHARED_BYTES, THREADS, GpuKernel
+from gcodec.compiler.native.gpu.dense import Dense
 from gcodec.compiler.native.gpu.ptx import ptx_module
 from gcodec.compiler.native.sides import lower_side
 from gcodec.compiler.plans import make_plans
@@ -85,11 +86,33 @@ def test_the_ptx_itself_agrees_with_the_reference(driver, compiled, monkeypatch,
         model.check(*sample)
 
 
-@pytest.mark.parametrize("k", [1, 21, 22, 170, 171, 1024])
+@pytest.mark.parametrize("k", [1, 21, 22, 85, 257, 1024])
 def test_each_shape_of_knn(driver, compiled, k):
     model = compiled(make_source(points(1300, 5), knn(k, loop=False), aggregate("source", "sum")), "cuda")
-    for nodes in (k, k + 1, 513, 1300):
+    for nodes in (k, k + 1, 1025, 1300):
         model.check(uniform(nodes, 5).round(1))
+
+
+def test_knn_on_more_ties_and_features_than_it_holds_at_once(driver, compiled):
+    model = compiled(make_source(points(1100, 141), knn(9), aggregate("source", "mean")), "cuda")
+    model.check(uniform(1100, 141)[np.arange(1100) % 7 * (np.arange(1100) % 3 > 0)])
+    model.check(uniform(200, 141))
+
+
+def test_the_large_tiles_of_a_small_gpu(driver, compiled):
+    model = compiled(
+        make_source(points(700, 70), combine(33, act="relu"), combine(250), pool("max", "mean")), "gtx1060"
+    )
+    for nodes in (1, 700):
+        model.check(uniform(nodes, 70))
+
+
+@pytest.mark.parametrize(("reduction", "width"), [("min", 3), ("mean", 130)])
+def test_a_block_shares_out_its_hubs(driver, compiled, reduction, width):
+    edges = np.random.default_rng(0).integers(300, size=(2, 4000))
+    edges[1, :3000] = np.repeat([7, 8, 299], [2400, 300, 300])
+    source = make_source(graph(300, 4000, width), aggregate("relative", reduction))
+    compiled(source, "cuda").check(uniform(300, width), edges)
 
 
 @pytest.mark.parametrize("reduction", ["min", "mean"])
@@ -113,6 +136,16 @@ def test_replayed_graphs_give_what_single_launches_do(driver, gpu_bundle, bundle
     with load(gpu_bundle) as model:
         np.testing.assert_equal(list(model.stream(clouds)), outputs)
     assert older.launches and (older.broken_rules, older.live) == (0, 0)
+
+
+def test_a_result_is_the_same_whether_it_is_posted_or_copied(driver, tmp_path):
+    source = make_source(points(600), combine(40, act="relu"), combine(64))
+    with load(build(source, tmp_path, "cuda")) as model:
+        x, before = uniform(600, 3), driver.downloads
+        posted = model(x[:256])
+        assert driver.downloads == before
+        np.testing.assert_array_equal(model(x[:257])[:256], posted)
+        assert driver.downloads == before + 1
 
 
 def test_an_overflow_spoils_no_later_request(driver, tmp_path):
@@ -206,6 +239,9 @@ def kernels():
         lower_side(make_plans(x), "device", find_target("cuda")) for x in (EVERY_KERNEL, *map(random_source, range(5)))
     ]
     found = dict.fromkeys(kernel for program in programs for kernel in program.kernels if isinstance(kernel, GpuKernel))
+
+    large_tiles = lower_side(make_plans(EVERY_KERNEL), "device", find_target("jetson-nano")).kernels
+    found |= dict.fromkeys(kernel for kernel in large_tiles if isinstance(kernel, Dense))
 
     def kinds(base):
         return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}

@@ -15,7 +15,7 @@ enum { MOST_OBJECTS = 4096, MOST_OPERANDS = 512, GUARD_BYTES = 4096, POISON = 0x
 
 /* The tests read and write these. */
 int capability = 90, newest_ptx = 90, memory_mib = 4096;
-int calls, failing_call, drops_replays, live, broken_rules, launches, replays;
+int calls, failing_call, drops_replays, live, broken_rules, launches, replays, downloads;
 
 typedef struct { cl_kernel kernel; size_t blocks, threads; cl_uint count; void *operands[MOST_OPERANDS]; } launch;
 typedef struct object {
@@ -159,7 +159,7 @@ CUresult cuModuleUnload(CUmodule handle) {
 CUresult cuMemGetInfo_v2(size_t *spare, size_t *total) { IN_CONTEXT; *spare = *total = (size_t)memory_mib << 20; return CUDA_SUCCESS; }
 
 /* Fresh memory is NaN as floats and -1 as indices, so a kernel that reads what none wrote goes wrong. */
-CUresult cuMemAlloc_v2(CUdeviceptr *start, size_t size) {
+static CUresult allocate(CUdeviceptr *start, size_t size) {
   IN_CONTEXT; RULE(size); MAY_FAIL;
   if (size > (size_t)memory_mib << 20) return CUDA_ERROR_OUT_OF_MEMORY;
   char *bytes = memset(clSVMAlloc(machine, CL_MEM_READ_WRITE, size + GUARD_BYTES, 0), POISON, size + GUARD_BYTES);
@@ -167,6 +167,8 @@ CUresult cuMemAlloc_v2(CUdeviceptr *start, size_t size) {
   *start = (CUdeviceptr)bytes;
   return CUDA_SUCCESS;
 }
+
+CUresult cuMemAlloc_v2(CUdeviceptr *start, size_t size) { return allocate(start, size); }
 
 CUresult cuMemFree_v2(CUdeviceptr start) {
   IN_CONTEXT;
@@ -176,6 +178,19 @@ CUresult cuMemFree_v2(CUdeviceptr start) {
   clSVMFree(machine, it->bytes);
   return discard(it);
 }
+
+CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {
+  RULE(flags == CU_MEMHOSTALLOC_DEVICEMAP);
+  return allocate((CUdeviceptr *)start, size);
+}
+
+CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *on_gpu, void *start, unsigned flags) {
+  IN_CONTEXT; RULE(!flags && is_allocated((CUdeviceptr)start, 1)); MAY_FAIL;
+  *on_gpu = (CUdeviceptr)start;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *start) { return cuMemFree_v2((CUdeviceptr)start); }
 
 #define ON_STREAM IN_CONTEXT; AS(stream, handle, STREAM); RULE(!stream->is_capturing)
 
@@ -187,6 +202,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUs
 
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream handle) {
   ON_STREAM; RULE(is_allocated(from, size)); MAY_FAIL;
+  downloads++;
   memcpy(to, (void *)from, size);
   return CUDA_SUCCESS;
 }

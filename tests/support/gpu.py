@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import tempfile
 from functools import cache
@@ -54,7 +55,7 @@ class Double:
 def with_opencl(functions, gpu):
     """The PTX, and in a comment TVM's OpenCL for the same kernels."""
     source = generate_code(list(functions.values()), tvm.target.Target("opencl")).inspect_source()
-    source = source.replace("float4(", "(float4)(")  # TVM writes CUDA's spelling
+    source = re.sub(r"\b(float4|int4)\(", r"(\1)(", source)  # TVM writes CUDA's spelling
     return f"{ptx_module(functions, gpu)}/*OPENCL{source}*/"
 
 

@@ -26,7 +26,7 @@ def _kernel(name, parameters, body, shared):
         for x, size in shared.items()
         if re.search(rf"\b{x}\b", body)
     ]
-    lines.append(f"ulong misaligned = 0; __global int *control = (__global int *){name}_param_0;")
+    lines.append(f"ulong misaligned = 0; __global int *status = (__global int *){name}_param_1;")
     for kind, prefix, count in re.findall(r"\.reg \.(\w+)\s+%(\w+)<(\d+)>", body):
         names = ", ".join(f"{prefix}{index}" for index in range(int(count)))
         lines.append(f"{'bool' if kind == 'pred' else _c_type(kind)} {names};")
@@ -75,7 +75,7 @@ def _statement(parts, operands):
     if name in ("ld", "st"):
         return _access(parts, operands)
     if name in ("bra", "bar", "ret"):
-        ending = "if (misaligned) control[1] = 1; return;"
+        ending = "if (misaligned) *status = 1; return;"
         return (
             f"goto {operands[0][1:]};"
             if name == "bra"
@@ -86,6 +86,8 @@ def _statement(parts, operands):
     result, *values = operands[0], *(_read(operand, kind) for operand in operands[1:])
     if name == "cvt":
         return _write(result, parts[-2], f"({_c_type(parts[-2])}){values[0]}")
+    if name == "popc":
+        return _write(result, "u32", f"popcount({values[0]})")
     if name == "setp":
         return _write(result, "pred", f"{values[0]} {_COMPARISONS[parts[1]]} {values[1]}")
     if "wide" in parts:

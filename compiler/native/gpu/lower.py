@@ -11,7 +11,7 @@ from gcodec.compiler.arch import Reduction
 from gcodec.compiler.ir import Node
 from gcodec.compiler.native.gpu import aggregate, dense, rowwise
 from gcodec.compiler.native.gpu.base import GpuKernel
-from gcodec.compiler.native.gpu.knn import Knn
+from gcodec.compiler.native.gpu.knn import Knn, Transpose
 from gcodec.compiler.native.kernels.pool import statistics_for
 from gcodec.compiler.native.lower import Lowering, is_pooled
 from gcodec.compiler.native.memory import Block
@@ -59,8 +59,7 @@ class GpuLowering(Lowering):
         target, width = self.target, node.type.width
         match node.op:
             case ops.Knn():
-                x = node.inputs[0]
-                self.emit(node.name, Knn(target, x.type.width, self.table_of(node)), self.working(x), self.result(node))
+                self.knn(node)
             case ops.RandomTable(k=k, seed=seed):
                 self.emit(node.name, rowwise.RandomTable(target, k, seed), self.result(node))
             case ops.Center():
@@ -79,9 +78,17 @@ class GpuLowering(Lowering):
             case ops.Pool(reductions=reductions):
                 (x,) = node.inputs
                 kernel = rowwise.PoolBlocks(target, x.type.width, False, statistics_for(reductions))
-                self.gpu_pool(node, kernel, [self.working(x)], reductions)
+                self.gpu_pool(node, kernel, rowwise.POOLED_ROWS, [self.working(x)], reductions)
             case _:
                 super().compute(node)
+
+    def knn(self, node: Node) -> None:
+        x = node.inputs[0]
+        kernel, operands = Knn(self.target, x.type.width, self.table_of(node)), [self.working(x)]
+        if kernel.is_transposed:
+            operands.append(Block("gpu", self.size(x)))
+            self.emit(f"{node.name}/transposed", Transpose(self.target, x.type.width), *operands)
+        self.emit(node.name, kernel, *operands, self.result(node))
 
     def gpu_join(self, node: Node, parts: Sequence[Node]) -> None:
         blocks, strides = zip(*(self.strided(part, self.working) for part in parts), strict=True)
@@ -91,22 +98,30 @@ class GpuLowering(Lowering):
         )
 
     def gpu_pool(
-        self, node: Node, kernel: GpuKernel, operands: Sequence[Block], reductions: tuple[Reduction, ...]
+        self, node: Node, kernel: GpuKernel, rows: int, operands: Sequence[Block], reductions: tuple[Reduction, ...]
     ) -> None:
-        width, blocks = node.type.width // len(reductions), -(-self.bounds.nodes // rowwise.POOLED_ROWS)
+        width, blocks = node.type.width // len(reductions), -(-self.bounds.nodes // rows)
         statistics = Block("gpu", 4 * blocks * len(statistics_for(reductions)) * self.stride(width))
         self.emit(f"{node.name}/blocks", kernel, *operands, statistics)
-        self.emit(node.name, rowwise.FinishPool(self.target, width, True, reductions), statistics, self.result(node))
+        self.emit(
+            node.name, rowwise.FinishPool(self.target, width, True, reductions, rows), statistics, self.result(node)
+        )
 
     def dense(self, node: Node, op: fused.Dense) -> None:
         factors = node.inputs[:-1] if op.bias is None else node.inputs
         depths = tuple(x.type.width for x in factors)
-        operands = [*map(self.working, factors), self.weights.add(node.name, dense.pack(op.weight, depths))]
-        operands.append(self.working(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
         shape = self.target, depths, len(op.weight), op.act
-        kernel = dense.VectorDense(*shape) if is_pooled(factors[0]) else dense.Dense(*shape, statistics_for(op.pools))
+        assert self.target.gpu
+        tiling = dense.choose_tiling(self.bounds.nodes, depths, len(op.weight), self.target.gpu.multiprocessors)
+        kernel = (
+            dense.VectorDense(*shape)
+            if is_pooled(factors[0])
+            else dense.Dense(*shape, statistics_for(op.pools), tiling)
+        )
+        operands = [*map(self.working, factors), self.weights.add(node.name, kernel.pack(op.weight))]
+        operands.append(self.working(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
         if op.pools:
-            self.gpu_pool(node, kernel, operands, op.pools)
+            self.gpu_pool(node, kernel, tiling.rows, operands, op.pools)
         else:
             self.emit(node.name, kernel, *operands, self.result(node))
 
@@ -118,7 +133,10 @@ class GpuLowering(Lowering):
             return
         kernel = aggregate.EdgeMlp(*shape, tuple((len(layer.bias), layer.act) for layer in op.layers))
         for layer, depth in zip(op.layers, kernel.widths, strict=False):
-            operands += [self.weights.add(node.name, dense.pack(layer.weight, [depth])), self.row(node, layer.bias)]
+            operands += [
+                self.weights.add(node.name, aggregate.EDGE_TILING.pack(layer.weight, [depth])),
+                self.row(node, layer.bias),
+            ]
         blocks = min(-(-self.bounds.nodes // kernel.task_rows), kernel.most_blocks)
         self.emit(node.name, kernel, *operands, Block("gpu", blocks * kernel.block_bytes), self.result(node))
 

@@ -19,6 +19,7 @@ from gcodec.targets.gpu import Gpu
 _LOWERINGS: dict[str, Any] = {
     "tirx.fma": lambda call: intrinsic("fma", *call.args),
     "tirx.sqrt": lambda call: intrinsic("sqrt", *call.args),
+    "tirx.popcount": lambda call: intrinsic("ctpop", *call.args),
     "tirx.tvm_storage_sync": lambda _: tirx.call_llvm_intrin("void", "llvm.nvvm.barrier.cta.sync.aligned.all", 0),
 }
 for _operation, _lowering in _LOWERINGS.items():
@@ -43,8 +44,9 @@ def ptx_module(functions: Mapping[GpuKernel, Function], gpu: Gpu) -> str:
         assert not re.search(r"\bcvta\.|\.local\b|\bcall\b", body), name
         body = re.sub(_UNQUALIFIED.format("ld"), "ld.global" + ".nc" * (not kernels[name].reads_its_writes), body)
         body = re.sub(_UNQUALIFIED.format("st"), "st.global", body)
+        pragma = '.pragma "nounroll";\n' * (not kernels[name].may_unroll)
         # Without `minnctapersm`, ptxas would spill to fit more blocks on a multiprocessor.
-        return f".visible .entry {name}{parameters}\n.maxntid {THREADS}, 1, 1\n.minnctapersm 1\n{body}"
+        return f".visible .entry {name}{parameters}\n.maxntid {THREADS}, 1, 1\n.minnctapersm 1\n{pragma}{body}"
 
     text = re.sub(r"[ \t]*//.*", "", _FUNCTION.sub(as_entry, text)).replace(".visible .shared", ".shared")
     version = tuple(map(int, re.findall(r"\.version (\d+)\.(\d+)", text)[0]))

@@ -1,22 +1,23 @@
 """Kernels with a thread for each number that they make. Their operands are those of the CPU kernels of their names."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 from tvm import tirx
 
 from gcodec.compiler.arch import Reduction
-from gcodec.compiler.native.gpu.base import Cellwise, GpuFrame, ceiling
+from gcodec.compiler.native.gpu.base import THREADS, Cellwise, GpuFrame, barrier, batches, ceiling
 from gcodec.compiler.native.kernels.base import Total, identity
 from gcodec.compiler.native.kernels.graphs import Adjacency, random_source
 from gcodec.compiler.native.kernels.pool import statistic_of, statistics_for
 from gcodec.compiler.native.kernels.rowwise import middle_of_nine
-from gcodec.compiler.native.kernels.script import Register, both, convert, least, let, loop, when
+from gcodec.compiler.native.kernels.script import Register, both, convert, equal, least, let, loop, select, tree, when
 from gcodec.compiler.ops import Type
 
 POOLED_ROWS = 64
 _EDGE_THREADS = 32
+_POOL_TEAM = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class _Rowwise(Cellwise):
 class Copy(_Rowwise):
     inputs: tuple[tuple[int, int], ...]
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         inputs, output = [frame.operand() for _ in self.inputs], frame.operand()
         with self.cell(frame) as (row, column):
             value, done = Register(0.0), 0
@@ -52,7 +53,7 @@ class Copy(_Rowwise):
 class Sum(_Rowwise):
     strides: tuple[int, ...]
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         inputs, output = [frame.operand() for _ in self.strides], frame.operand()
         with self.cell(frame) as (row, column):
             total = let(
@@ -64,7 +65,7 @@ class Sum(_Rowwise):
 
 @dataclass(frozen=True)
 class Center(_Rowwise):
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         x, output = frame.operand(), frame.operand()
         with self.cell(frame) as (row, column):
             middle = middle_of_nine(self, frame, lambda node: x.load(node * self.columns + column))
@@ -81,35 +82,50 @@ class PoolBlocks(_Rowwise):
     def cell_rows(self) -> int:
         return POOLED_ROWS
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         x, output = frame.operand(), frame.operand()
         with self.cell(frame) as (block, column):
             totals = [Register(identity(statistic, 1)) for statistic in self.statistics]
-            with loop(block * POOLED_ROWS, least((block + 1) * POOLED_ROWS, frame.nodes)) as row:
-                value = let(x.load(row * self.columns + column))
+            with batches(block * POOLED_ROWS, least((block + 1) * POOLED_ROWS, frame.nodes), 16) as rows:
+                values = [(is_new, let(x.load(row * self.columns + column))) for row, is_new in rows]
                 for statistic, total in zip(self.statistics, totals, strict=True):
-                    total.value = self.combine(statistic, total.value, value)
+                    kept = [select(*pair, identity(statistic, 1)) for pair in values]
+                    total.value = tree(partial(self.combine, statistic), [total.value, *kept])
             for position, total in enumerate(totals):
                 output.store((block * len(totals) + position) * self.columns + column, total.value)
 
 
 @dataclass(frozen=True)
 class FinishPool(_Rowwise):
-    reductions: tuple[Reduction, ...]
+    """A team of threads shares out each column's blocks."""
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    reductions: tuple[Reduction, ...]
+    block_rows: int
+
+    @property
+    def across(self) -> int:
+        return THREADS // _POOL_TEAM
+
+    def emit(self, frame: GpuFrame) -> None:
         blocks, output = frame.operand(), frame.operand()
         statistics, end = statistics_for(self.reductions), self.width * len(self.reductions)
-        with self.cell(frame) as (_, column):
+        partials, (_, member, column) = {x: frame.shared(THREADS) for x in statistics}, self.place(frame)
+        totals = [Total(self, statistic, 1) for statistic in statistics]
+        with loop(0, ceiling(ceiling(frame.nodes, self.block_rows) - member, _POOL_TEAM)) as turn:
+            for position, running in enumerate(totals):
+                row = (turn * _POOL_TEAM + member) * len(statistics) + position
+                running.add(blocks.load(row * self.columns + least(column, self.width - 1)))
+        for memory, running in zip(partials.values(), totals, strict=True):
+            memory.store(frame.thread, running.total.value)
+        barrier()
+        with when(equal(member, 0)):
             with when(end + column < self.stride(end)):
                 output.store(end + column, 0.0)
             with when(column < self.width):
-                totals = {statistic: Total(self, statistic, 1) for statistic in statistics}
-                with loop(0, ceiling(frame.nodes, POOLED_ROWS)) as block:
-                    for position, running in enumerate(totals.values()):
-                        running.add(blocks.load((block * len(statistics) + position) * self.columns + column))
                 for position, reduction in enumerate(self.reductions):
-                    value = totals[statistic_of(reduction)].total.value
+                    statistic = statistic_of(reduction)
+                    terms = [partials[statistic].load(row + frame.thread) for row in range(0, THREADS, self.across)]
+                    value = let(tree(partial(self.combine, statistic), terms))
                     frame.check.see(value)
                     scaled = value / convert(frame.nodes, "float32") if reduction == "mean" else value
                     output.store(position * self.width + column, scaled)
@@ -124,7 +140,7 @@ class RandomTable(Cellwise):
     def columns(self) -> int:
         return self.k
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         table = frame.operand("int32")
         with self.cell(frame) as (node, column):
             table.store(node * self.k + column, random_source(frame, node * self.k + column, self.seed))
@@ -139,7 +155,7 @@ class EdgeLengths(Cellwise):
     def columns(self) -> int:
         return min(self.graph.width or _EDGE_THREADS, _EDGE_THREADS)
 
-    def emit_block(self, frame: GpuFrame) -> None:
+    def emit(self, frame: GpuFrame) -> None:
         graph, x, lengths = Adjacency(frame, self.graph), frame.operand(), frame.operand()
         stride = self.stride(self.width)
         with self.cell(frame) as (node, column), loop(0, ceiling(graph.degree(node) - column, self.columns)) as turn:
