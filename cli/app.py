@@ -1,6 +1,5 @@
 """The workstation's commands. Each imports what it needs when it runs, which keeps `--help` quick."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from gcodec.cli import compiling, importing, inspecting, learning, measuring, searching
 from gcodec.cli.systems import RemotePython, SshConfig
-from gcodec.runtime import commands
+from gcodec.runtime import program
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +22,8 @@ _RemoteFolder = Annotated[str, typer.Option("--dir", help="gcodec's folder on ea
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"gcodec {version('gcodec')}")
         raise typer.Exit
 
@@ -112,5 +113,5 @@ app.command("eval")(learning.evaluate)
 app.command()(searching.search)
 
 # `main` sends these to the runtime before typer starts, so they are here only to be listed.
-for _name in commands.FORWARDED:
-    app.command(_name, help=commands.SUMMARIES[_name])(lambda: None)
+for _name in program.FORWARDED:
+    app.command(_name, help=program.SUMMARIES[_name])(lambda: None)
