@@ -24,7 +24,7 @@ from gcodec.search.space import Space
 MEGABITS = (10, 40, 100)
 SPEC = PointsInput(kind="points", nodes=1024, features=3, normalize="unit_sphere")
 _FIRST_SEED = 1_000_000  # past any that `predictor collect` uses
-_FINALISTS, _ROUNDS = 4, 7
+_FINALISTS, _TURNS = 5, 4
 
 
 def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
@@ -39,8 +39,10 @@ def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
     for link, own in zip(links, map(mappings.index, chosen), strict=True):
         first = [pair.time(position, link, 0).seconds for position in range(len(singles))]
         finalists = np.argsort(first)[:_FINALISTS].tolist()
-        rounds = [{x: pair.time(x, link).seconds for x in {*finalists, own}} for _ in range(_ROUNDS)]
-        times = {x: min(each[x] for each in rounds) for x in rounds[0]}
+        final = list({*finalists, own})
+        times = {
+            x: found.seconds for x, found in zip(final, pair.settle([(x, link) for x in final], _TURNS), strict=True)
+        }
         best = min(finalists, key=times.__getitem__)
         names = {"chosen": describe_cuts(mappings[own]), "best": describe_cuts(mappings[best])}
         figures = {"best_ms": 1e3 * times[best], "ratio": times[own] / times[best]}

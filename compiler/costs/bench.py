@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from gcodec.compiler.costs.table import LinkTable
 from gcodec.compiler.source import Source
 from gcodec.runtime.cost import Conditions
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.link.emulator import Link
 from gcodec.runtime.link.transport import format_address, parse_address
 from gcodec.runtime.manifest import SIDES
 from gcodec.targets.deploy.ssh import Access
@@ -22,17 +24,23 @@ from gcodec.targets.target import Target, misfit
 
 _SECONDS = 0.025
 _LOADED_SECONDS = 0.4  # many of a scheduler's turns
-_LEAST_TURNS, _MOST_TURNS, _AGREEMENT = 3, 6, 1.04
-_LINK_BOUND = 0.1  # the kernels' share, below which no disturbance to them would show
+_TURNS, _LONG_SECONDS = 2, 0.04
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 60, 0.1
+_TELLING_SHARE = 0.12
 
 
 class Measurement(NamedTuple):
-    """Medians of one request. `computing` is the time in kernels, and `joules` needs a sensor on the device."""
+    """Medians of one request. `on_device` and `on_edge` are the times in kernels, and `joules` needs a sensor."""
 
     seconds: float
     joules: float | None
-    computing: float
+    on_device: float
+    on_edge: float
     wire_bytes: int
+
+    @property
+    def computing(self) -> float:
+        return self.on_device + self.on_edge
 
 
 @dataclass(frozen=True)
@@ -119,22 +127,35 @@ class Pair:
         finally:
             self.edge.call("burden", load=0)
         joules = found["watts"] and found["watts"] * found["seconds"]
-        return Measurement(found["seconds"], joules, found["computing"], found["wire_bytes"])
+        return Measurement(found["seconds"], joules, found["on_device"], found["on_edge"], found["wire_bytes"])
 
-    def settle(self, trials: Sequence[tuple[int, Conditions]]) -> list[Measurement | GcodecError]:
-        """Times installed models in turns, and keeps each one's quickest turn: whatever else runs only adds time."""
-        turns: list[list[Measurement]] = [[] for _ in trials]
+    def settle(self, trials: Sequence[tuple[int, Conditions]], turns: int = _TURNS) -> list[Measurement | GcodecError]:
+        """Times installed models in turns while their machines are calm, and keeps each one's quickest turn."""
+        found: list[list[Measurement]] = [[] for _ in trials]
         errors: dict[int, GcodecError] = {}
-        for _ in range(_MOST_TURNS):
-            for index, (position, conditions) in enumerate(trials):
-                if index not in errors and not _is_settled(turns[index], conditions):
-                    try:
-                        turns[index].append(self.time(position, conditions))
-                    except StationLost:
-                        raise
-                    except GcodecError as error:
-                        errors[index] = error
-        return [errors.get(index) or min(own, key=lambda x: x.seconds) for index, own in enumerate(turns)]
+        wanted, patience = dict.fromkeys(range(len(trials)), turns), _PATIENCE_SECONDS
+        while wanted and patience > 0:
+            began, count = time.monotonic(), sum(wanted.values())
+            for index in list(wanted):
+                (position, conditions), own, before = trials[index], found[index], self._restless()
+                if own and _is_skewed(own[-1], conditions, before):
+                    continue
+                try:
+                    own.append(self.time(position, conditions))
+                except StationLost:
+                    raise
+                except GcodecError as error:
+                    errors[index], wanted[index] = error, 0
+                    continue
+                if not _is_skewed(own[-1], conditions, before | self._restless()):
+                    # More turns would only find a load's luckiest, and show nothing new of a slow link.
+                    is_enough = conditions.edge_slowdown > 1 or own[-1].seconds > _LONG_SECONDS
+                    wanted[index] = 0 if is_enough else wanted[index] - 1
+            if count == sum(wanted.values()):
+                time.sleep(_PAUSE_SECONDS)
+                patience -= time.monotonic() - began
+            wanted = {index: left for index, left in wanted.items() if left}
+        return [errors.get(index) or min(own, key=lambda x: x.seconds) for index, own in enumerate(found)]
 
     def measure(self, trials: Sequence[tuple[Source, Conditions]]) -> list[Measurement | GcodecError]:
         """A trial that cannot be compiled or run gives its error, and holds up no other."""
@@ -149,6 +170,9 @@ class Pair:
             return [*self.measure(trials[:half]), *self.measure(trials[half:])] if half else [error]
         return self.settle([(list(sources).index(id(source)), conditions) for source, conditions in trials])
 
+    def _restless(self) -> set[int]:
+        return {side for side, place in enumerate(self.places) if not place.station.call("is_calm")}
+
     def _addresses(self) -> tuple[str, str, int]:
         """Where the edge listens, and its host and port for the device. It listens only where ssh found a way."""
         if self.hosts.address:
@@ -159,11 +183,11 @@ class Pair:
         return here, here, 0
 
 
-def _is_settled(turns: Sequence[Measurement], conditions: Conditions) -> bool:
-    if turns and (conditions.edge_slowdown > 1 or turns[0].seconds > max(turns[0].computing / _LINK_BOUND, _SECONDS)):
-        return True
-    times = sorted(turn.seconds for turn in turns)
-    return len(times) >= _LEAST_TURNS and times[1] <= _AGREEMENT * times[0]
+def _is_skewed(turn: Measurement, conditions: Conditions, restless: set[int]) -> bool:
+    """Whether those sides do enough of the work to matter. The runtime's own time counts for both."""
+    on_link = Link(conditions.bits_per_second).seconds(turn.wire_bytes) + conditions.round_trip
+    runtime = max(turn.seconds - turn.computing - on_link, 0) / 2 * bool(turn.wire_bytes)
+    return sum((turn.on_device, turn.on_edge)[side] + runtime for side in restless) > _TELLING_SHARE * turn.seconds
 
 
 @contextmanager

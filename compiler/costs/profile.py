@@ -19,7 +19,7 @@ from gcodec.targets.target import Target
 
 # An entry that would take longer is left to its neighbours, which keeps the slowest board within five minutes.
 _LONGEST_ENTRY_SECONDS = 0.06
-_MOST_PASSES, _PASSES_SECONDS = 5, 25
+_MOST_PASSES, _PASSES_SECONDS, _PAUSE_SECONDS = 3, 40, 0.05
 _LEAST_SECONDS, _TELLING_SECONDS = 1e-7, 1e-4
 _LEAST_VISIT_SECONDS, _LONGEST_VISIT_SECONDS = 5e-5, 0.2
 _LINK_TURNS = 3
@@ -71,6 +71,8 @@ def _machine(pair: Pair, place: Place) -> MachineTable:
     def run(entry: _Entry, with_power: bool = False) -> Any:
         model, nodes = names[entry.probe.architecture.model_dump_json()], entry.sizes.get("nodes", 1)
         edges = nodes * entry.sizes.get("degree", 0)
+        while time.monotonic() < began + _PASSES_SECONDS and not station.call("is_calm"):
+            time.sleep(_PAUSE_SECONDS)
         return station.call("time_steps", model=model, nodes=nodes, edges=edges, with_power=with_power)
 
     idle, overheads, began = station.call("idle_watts"), [], time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
 from statistics import median
@@ -17,7 +18,7 @@ from gcodec.runtime.link.client import RemoteEdge
 from gcodec.runtime.link.frames import Frame, Header, Kind
 from gcodec.runtime.link.packing import METHODS, Encoding, unpack
 from gcodec.runtime.link.transport import Transport
-from gcodec.runtime.manifest import PlanInfo, Side
+from gcodec.runtime.manifest import SIDES, PlanInfo, Side
 from gcodec.runtime.model import DEADLINE_SECONDS, Model
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.request import Request
@@ -27,6 +28,7 @@ from gcodec.runtime.selector import checked_constraints
 
 _STEP_SECONDS, _MOST_STEP_RUNS = 0.005, 15
 _LEAST_RUNS, _MOST_REQUESTS = 3, 200
+_PULSES, _CALM = 7, 1.25
 _READINGS = 4  # of a sensor, in one measurement
 # The first visit gauges the link, and the second tries each way of packing.
 _WARM_UP_REQUESTS = 2
@@ -45,6 +47,23 @@ class StepClock:
     def __call__(self, name: str, *_: object) -> None:
         self.seconds[name] += perf_counter() - self._last
         self._last = perf_counter()
+
+
+class Pulse:
+    """Tells when something unseen slows this core: its other hardware thread, a virtual machine's host, or heat."""
+
+    def __init__(self) -> None:
+        self._seen: list[float] = []
+
+    def is_calm(self) -> bool:
+        """Whether a fixed loop runs about as fast as it does at its best."""
+        times = []
+        for _ in range(_PULSES):
+            start = perf_counter()
+            sum(range(5000))
+            times.append(perf_counter() - start)
+        insort(self._seen, median(times))
+        return median(times) < _CALM * self._seen[len(self._seen) // 20]
 
 
 def time_steps(
@@ -110,17 +129,17 @@ def time_requests(
         samples = [Sample((bits & np.uint32(0xFF7FFFFF)).view(np.float32))]  # no exponent is that of infinity
     for sample in cycled(samples, 0, _WARM_UP_REQUESTS):
         model(*sample)
-    runs: list[tuple[float, float, int]] = []
+    runs: list[tuple[float, float, float, int]] = []
     with Meter(sensor) as meter:
         began = perf_counter()
         for sample in cycled(samples, max(seconds, _READINGS * sensor.seconds if sensor else 0), None, _LEAST_RUNS):
             start = perf_counter()
             stages = model(*sample).stages
             latency = perf_counter() - start
-            computing = sum(x.end - x.start for x in stages if x.place in ("device", "edge"))
-            runs.append((latency, computing, sum(x.size for x in stages if x.place.startswith("to_"))))
+            device, edge = (sum(x.end - x.start for x in stages if x.place == side) for side in SIDES)
+            runs.append((latency, device, edge, sum(x.size for x in stages if x.place.startswith("to_"))))
             if len(runs) == _MOST_REQUESTS and not sensor:
                 break
     watts = meter.joules and meter.joules / (perf_counter() - began)
-    latency, computing, sent = (median(column) for column in zip(*runs))
-    return {"seconds": latency, "computing": computing, "wire_bytes": int(sent), "watts": watts}
+    latency, device, edge, sent = (median(column) for column in zip(*runs))
+    return {"seconds": latency, "on_device": device, "on_edge": edge, "wire_bytes": int(sent), "watts": watts}

@@ -32,7 +32,8 @@ class Record(Strict):
     edge_load: int = Field(ge=0, le=64)
     seconds: Positive | None = None
     joules: Positive | None = None
-    computing: Positive | None = None
+    on_device: float | None = None
+    on_edge: float | None = None
     wire_bytes: int | None = None
     error: str | None = None
     architecture: Architecture
