@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -36,6 +36,7 @@ FAST, SLOW = 40, 1
 WITHIN_SECONDS, RETURN_SECONDS = 1.0, 5.0  # the targets
 _STEP_SECONDS = 4.0
 _TIMED_FRAMES = 9
+_CORES = sorted(os.sched_getaffinity(0))
 _STEADY = 10  # results in a row, after which a state counts as reached
 
 
@@ -63,6 +64,15 @@ def example_zoo(folder: Path) -> None:
         accuracy = float(np.mean(np.equal(found, test["labels"].reshape(-1))))
         members.append(Member(source, {"test": accuracy}, [Mapped(recut(source, 0).architecture)]))
     write_zoo(folder, Zoo(members))
+
+
+@contextmanager
+def as_device(network: Network) -> Iterator[None]:
+    """Threads that start inside have the device's network and core. The edge and `tc` have another core."""
+    os.sched_setaffinity(0, _CORES[:1])
+    with network.on("device"):
+        yield
+    os.sched_setaffinity(0, _CORES[-1:])
 
 
 def latencies(model: Model, inputs: Sequence[Array], rate: float) -> dict[str, float]:
@@ -192,17 +202,17 @@ def main() -> None:
             opened.enter_context(closing(Network())),
         )
         compile_zoo(zoo, system.device, system.edge, bundle, system.route)
+        os.sched_setaffinity(0, _CORES[-1:])
         with network.on("edge"):
             opened.enter_context(served(bundle, EDGE_ADDRESS))
-        with network.on("device"):
+        with as_device(network):
             pinned = opened.enter_context(load(bundle, edge=EDGE_ADDRESS, threads=1, fallback=False))
         plans, times = pinned.side.plans, []
         for mbps in (SLOW, FAST):
             network.shape(mbps * 1e6)
-            times.insert(0, latencies(pinned, inputs, options.rate))
-        print(
-            f"Measured, with one thread each: {system.device.name} code as the device, {system.edge.name} as the edge."
-        )
+            with as_device(network):
+                times.insert(0, latencies(pinned, inputs, options.rate))
+        print(f"Measured, with one core each: {system.device.name} code as the device, {system.edge.name} as the edge.")
         for plan in plans:
             figures = ", ".join(
                 f"{1e3 * x[plan.title]:.2f} ms at {mbps} Mbps" for x, mbps in zip(times, (FAST, SLOW), strict=True)
@@ -215,7 +225,7 @@ def main() -> None:
         for outage, streamed in itertools.product(options.outages, (False, True)):
             stop = threading.Event()
             with ExitStack() as running:
-                with network.on("device"):
+                with as_device(network):
                     model = load(bundle, edge=EDGE_ADDRESS, threads=1, max_latency=bound, max_energy="none")
                     running.enter_context(model)
                     sensing = running.enter_context(ThreadPoolExecutor(1)).submit(

@@ -23,6 +23,7 @@ from gcodec.targets.target import find_target
 
 EXAMPLES = [Path(__file__).parents[1] / "examples" / name / "arch.json" for name in ("modelnet40", "mr")]
 _SHARES = "shares"
+_MOST_TURNS = 100  # of about half a second, in that piece
 
 
 def _key(*parts: object) -> str:
@@ -50,7 +51,7 @@ class Tables:
         options = self._options
         if piece == _SHARES:
             chosen = {name: (self.contenders[name], self._bundle(name)) for name in self._compared}
-            figures = time_shares(chosen, 2 * options.rounds)
+            figures = time_shares(chosen, min(2 * options.rounds, max(_MOST_TURNS // len(chosen), 1)))
         else:
             name = list(self.contenders)[int(piece)]
             figures = time_contender(self.contenders[name], self._bundle(name), options.mbps, options.rounds)

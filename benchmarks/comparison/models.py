@@ -44,7 +44,8 @@ def _network(convolutions: int, width: int, head: Sequence[Op], shares_knn: bool
     earlier = [f"aggregate{index}" for index in range(convolutions - 1)]
     ops += [{"op": "connect", "mode": "concat", "from": earlier}] * bool(earlier)
     ops += [*_dense(width), {"op": "pool", "reduce": ["max", "mean"]}, *head, {"op": "combine", "dim": 40}]
-    architecture = parse_architecture({"input": {"kind": "points", "nodes": 1024, "features": 3}, "ops": ops})
+    spec = {"kind": "points", "nodes": 1024, "features": 3, "normalize": "unit_sphere"}
+    architecture = parse_architecture({"input": spec, "ops": ops})
     return Source(architecture, random_weights(weight_shapes(architecture)), trained=False)
 
 

@@ -30,7 +30,8 @@ _QUOTED_TEXT = (
 _METHOD = """\
 Times are measured medians of single requests. The device and the edge are one core each of this machine ({machine}),
 across a link shaped by `tc`, so a split gains no speed here. D is all on the device, E all on the edge, and Co split.
-PyG crosses the link by the paper's engine. Energy is the device's, modelled from its measured processor time and bytes.
+PyG crosses the link by the paper's engine. Energy is the device's, modelled from its measured processor time
+and bytes, with the power figures of that whole machine.
 Accuracy is overall / balanced on the test split, measured with the compiled model, and only for models trained here."""
 
 Row = tuple[Contender, Mapping[str, Any], Mapping[str, float] | None]  # with its cells and its accuracy

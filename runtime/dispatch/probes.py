@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import Counter, deque
 from typing import Callable, Protocol, Sequence
@@ -38,7 +39,8 @@ class Prober:
     def __init__(self, link: EdgeLink, forecast: Forecast, clock: Callable[[], float]) -> None:
         self._link, self._forecast, self._clock = link, forecast, clock
         self._timed: deque[tuple[tuple[int, int], float]] = deque()
-        self._turns: Counter[int] = Counter()
+        self._rounds = itertools.count()
+        self._turns: Counter[int] = Counter()  # of each plan, which go round its partitions
         self._started_at = self._affordable_at = self._busy_until = -float("inf")
         self.idle = threading.Event()
         self.idle.set()
@@ -55,8 +57,7 @@ class Prober:
     def offer(self, now: float, plans: Sequence[PlanInfo], gap: float, is_whole: bool) -> None:
         """Starts a round for one of these, if it is `gap` seconds since the last and the allowance has room."""
         if self.idle.is_set() and now >= max(self._started_at + gap, self._affordable_at) and self._link.is_usable:
-            self._turns[-1] += 1
-            self.start(now, plans[self._turns[-1] % len(plans)], is_whole)
+            self.start(now, plans[next(self._rounds) % len(plans)], is_whole)
 
     def start(self, now: float, plan: PlanInfo, is_whole: bool = False) -> None:
         link, forecast, partitions = self._link, self._forecast, edge_partitions(plan)
