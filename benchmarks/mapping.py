@@ -24,7 +24,7 @@ from gcodec.search.space import Space
 MEGABITS = (10, 40, 100)
 SPEC = PointsInput(kind="points", nodes=1024, features=3, normalize="unit_sphere")
 _FIRST_SEED = 1_000_000  # past any that `predictor collect` uses
-_FINALISTS, _TURNS = 5, 4
+_FINALISTS, _TURNS, _PATIENCE_SECONDS = 5, 4, 20
 
 
 def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
@@ -41,7 +41,8 @@ def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
         finalists = np.argsort(first)[:_FINALISTS].tolist()
         final = list({*finalists, own})
         times = {
-            x: found.seconds for x, found in zip(final, pair.settle([(x, link) for x in final], _TURNS), strict=True)
+            x: found.seconds
+            for x, found in zip(final, pair.settle([(x, link) for x in final], _TURNS, _PATIENCE_SECONDS), strict=True)
         }
         best = min(finalists, key=times.__getitem__)
         names = {"chosen": describe_cuts(mappings[own]), "best": describe_cuts(mappings[best])}

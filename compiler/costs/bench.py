@@ -25,7 +25,7 @@ from gcodec.targets.target import Target, misfit
 _SECONDS = 0.025
 _LOADED_SECONDS = 0.4  # many of a scheduler's turns
 _TURNS, _LONG_SECONDS = 2, 0.04
-_PATIENCE_SECONDS, _PAUSE_SECONDS = 60, 0.1
+_PATIENCE_SECONDS, _PAUSE_SECONDS = 6, 0.1
 _TELLING_SHARE = 0.12
 
 
@@ -37,6 +37,7 @@ class Measurement(NamedTuple):
     on_device: float
     on_edge: float
     wire_bytes: int
+    slowness: list[float] | None = None  # of each side's cores, if no turn found them calm
 
     @property
     def computing(self) -> float:
@@ -129,33 +130,40 @@ class Pair:
         joules = found["watts"] and found["watts"] * found["seconds"]
         return Measurement(found["seconds"], joules, found["on_device"], found["on_edge"], found["wire_bytes"])
 
-    def settle(self, trials: Sequence[tuple[int, Conditions]], turns: int = _TURNS) -> list[Measurement | GcodecError]:
-        """Times installed models in turns while their machines are calm, and keeps each one's quickest turn."""
+    def settle(
+        self, trials: Sequence[tuple[int, Conditions]], turns: int = _TURNS, patience: float = _PATIENCE_SECONDS
+    ) -> list[Measurement | GcodecError]:
+        """Times installed models in turns, and keeps each one's quickest. It waits a while for machines to be calm."""
         found: list[list[Measurement]] = [[] for _ in trials]
         errors: dict[int, GcodecError] = {}
-        wanted, patience = dict.fromkeys(range(len(trials)), turns), _PATIENCE_SECONDS
+        wanted = dict.fromkeys(range(len(trials)), turns)
         while wanted and patience > 0:
-            began, count = time.monotonic(), sum(wanted.values())
+            began, count, after = time.monotonic(), sum(wanted.values()), self._slowness()
             for index in list(wanted):
-                (position, conditions), own, before = trials[index], found[index], self._restless()
+                (position, conditions), own, before = trials[index], found[index], after
                 if own and _is_skewed(own[-1], conditions, before):
                     continue
                 try:
-                    own.append(self.time(position, conditions))
+                    turn = self.time(position, conditions)
                 except StationLost:
                     raise
                 except GcodecError as error:
                     errors[index], wanted[index] = error, 0
                     continue
-                if not _is_skewed(own[-1], conditions, before | self._restless()):
-                    # More turns would only find a load's luckiest, and show nothing new of a slow link.
-                    is_enough = conditions.edge_slowdown > 1 or own[-1].seconds > _LONG_SECONDS
-                    wanted[index] = 0 if is_enough else wanted[index] - 1
+                after = self._slowness()
+                if _is_skewed(turn, conditions, slowness := list(map(max, before, after))):
+                    own.append(turn._replace(slowness=slowness))
+                    continue
+                own.append(turn)
+                # More turns would only find a load's luckiest, and show nothing new of a slow link.
+                is_enough = conditions.edge_slowdown > 1 or turn.seconds > _LONG_SECONDS
+                wanted[index] = 0 if is_enough else wanted[index] - 1
             if count == sum(wanted.values()):
                 time.sleep(_PAUSE_SECONDS)
                 patience -= time.monotonic() - began
             wanted = {index: left for index, left in wanted.items() if left}
-        return [errors.get(index) or min(own, key=lambda x: x.seconds) for index, own in enumerate(found)]
+        best = (min(own, key=lambda x: (bool(x.slowness), x.seconds), default=None) for own in found)
+        return [errors[index] if index in errors or not turn else turn for index, turn in enumerate(best)]
 
     def measure(self, trials: Sequence[tuple[Source, Conditions]]) -> list[Measurement | GcodecError]:
         """A trial that cannot be compiled or run gives its error, and holds up no other."""
@@ -170,8 +178,8 @@ class Pair:
             return [*self.measure(trials[:half]), *self.measure(trials[half:])] if half else [error]
         return self.settle([(list(sources).index(id(source)), conditions) for source, conditions in trials])
 
-    def _restless(self) -> set[int]:
-        return {side for side, place in enumerate(self.places) if not place.station.call("is_calm")}
+    def _slowness(self) -> list[float]:
+        return [place.station.call("slowness") for place in self.places]
 
     def _addresses(self) -> tuple[str, str, int]:
         """Where the edge listens, and its host and port for the device. It listens only where ssh found a way."""
@@ -183,11 +191,12 @@ class Pair:
         return here, here, 0
 
 
-def _is_skewed(turn: Measurement, conditions: Conditions, restless: set[int]) -> bool:
-    """Whether those sides do enough of the work to matter. The runtime's own time counts for both."""
+def _is_skewed(turn: Measurement, conditions: Conditions, slowness: Sequence[float]) -> bool:
+    """Whether the slowed sides do enough of the work to matter. The runtime's own time counts for both."""
     on_link = Link(conditions.bits_per_second).seconds(turn.wire_bytes) + conditions.round_trip
     runtime = max(turn.seconds - turn.computing - on_link, 0) / 2 * bool(turn.wire_bytes)
-    return sum((turn.on_device, turn.on_edge)[side] + runtime for side in restless) > _TELLING_SHARE * turn.seconds
+    slowed = (own + runtime for own, factor in zip((turn.on_device, turn.on_edge), slowness, strict=True) if factor > 1)
+    return sum(slowed) > _TELLING_SHARE * turn.seconds
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def _machine(pair: Pair, place: Place) -> MachineTable:
     def run(entry: _Entry, with_power: bool = False) -> Any:
         model, nodes = names[entry.probe.architecture.model_dump_json()], entry.sizes.get("nodes", 1)
         edges = nodes * entry.sizes.get("degree", 0)
-        while time.monotonic() < began + _PASSES_SECONDS and not station.call("is_calm"):
+        while time.monotonic() < began + _PASSES_SECONDS and station.call("slowness") > 1:
             time.sleep(_PAUSE_SECONDS)
         return station.call("time_steps", model=model, nodes=nodes, edges=edges, with_power=with_power)
 

@@ -28,7 +28,7 @@ from gcodec.runtime.selector import checked_constraints
 
 _STEP_SECONDS, _MOST_STEP_RUNS = 0.005, 15
 _LEAST_RUNS, _MOST_REQUESTS = 3, 200
-_PULSES, _CALM = 7, 1.25
+_PULSES, _BEST, _CALM = 7, 50, 1.35
 _READINGS = 4  # of a sensor, in one measurement
 # The first visit gauges the link, and the second tries each way of packing.
 _WARM_UP_REQUESTS = 2
@@ -55,15 +55,16 @@ class Pulse:
     def __init__(self) -> None:
         self._seen: list[float] = []
 
-    def is_calm(self) -> bool:
-        """Whether a fixed loop runs about as fast as it does at its best."""
+    def slowness(self) -> float:
+        """A fixed loop's time over its usual best, or exactly 1 if it is near that."""
         times = []
         for _ in range(_PULSES):
             start = perf_counter()
             sum(range(5000))
             times.append(perf_counter() - start)
         insort(self._seen, median(times))
-        return median(times) < _CALM * self._seen[len(self._seen) // 20]
+        ratio = median(times) / self._seen[min(len(self._seen) // 20, _BEST)]
+        return ratio if ratio > _CALM else 1.0
 
 
 def time_steps(

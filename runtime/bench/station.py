@@ -38,7 +38,7 @@ class Station:
         self._sensor: Sensor | None = None
         self._threads = 1
         self._engines: dict[bool, NativeEngine] = {}  # with an observer, and without
-        self._clock, self.is_calm = probing.StepClock(), probing.Pulse().is_calm
+        self._clock, self.slowness = probing.StepClock(), probing.Pulse().slowness
         self._busy: list[subprocess.Popen[bytes]] = []
 
     def greet(self, cores: list[int] | None, threads: int | None, sensors: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Measures random architectures on a real pair, in batches, keeping each result as it comes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from gcodec.compiler.costs.bench import Hosts, Pair, open_pair
 from gcodec.compiler.costs.system import CostsFolder, System
@@ -34,16 +35,18 @@ def collect(
         records = Records(folder)
         tried = {record.index for record in records.items}
         missing = [index for index in range(count) if index not in tried]
-        for start in range(0, len(missing), _BATCH):
-            _measure(pair, records, [draws.record(index, system) for index in missing[start : start + _BATCH]], say)
-            say(f"{min(count - len(missing) + start + _BATCH, count):,} of {count:,} architectures")
-        repeated = {record.index for record in records.items if record.is_repeat}
+
+        def measure(total: int, trials: Iterator[Record], title: str) -> None:
+            for done in range(0, total, _BATCH):
+                _measure(pair, records, list(islice(trials, _BATCH)), say)
+                say(f"{min(done + _BATCH, total):,} of {total:,} {title}")
+
+        measure(len(missing), (draws.record(index, system) for index in missing), "new architectures")
+        slowed = [x for x in records.measured if x.slowness]
+        measure(len(slowed), iter(slowed), "that met a slowed machine")
+        repeated = {x.index for x in records.items if x.is_repeat and not x.slowness}
         again = [x for x in records.measured if x.index % _REPEATED == 0 and x.index not in repeated]
-        for start in range(0, len(again), _BATCH):
-            _measure(
-                pair, records, [x.model_copy(update={"is_repeat": True}) for x in again[start : start + _BATCH]], say
-            )
-            say(f"{min(start + _BATCH, len(again)):,} of {len(again):,} repeats, which show the noise")
+        measure(len(again), (x.model_copy(update={"is_repeat": True}) for x in again), "repeats, which show the noise")
     return records
 
 

@@ -26,7 +26,7 @@ KINDS = (
     "other",
 )
 _REDUCTIONS, _PARTS = ("max", "min", "mean", "sum"), ("source", "target", "relative", "distance")
-_DESCRIBED = 14 + len(_REDUCTIONS) + len(_PARTS)
+_DESCRIBED = 16 + len(_REDUCTIONS) + len(_PARTS)
 QUANTITIES = ("seconds", "joules")
 
 
@@ -47,8 +47,9 @@ class ArchitectureGraph(NamedTuple):
 
 
 def architecture_graph(
-    system: System, chain: Chain, items: Sequence[Item], conditions: Conditions
+    system: System, chain: Chain, items: Sequence[Item], conditions: Conditions, slowness: Sequence[float] | None = None
 ) -> ArchitectureGraph:
+    """`slowness` is that of each side's cores during a measurement. A prediction is for calm ones."""
     count, power = len(items) + 2, system.power
     plain, seconds, joules = np.zeros((count, len(KINDS) + _DESCRIBED), np.float32), [], []
     makers: dict[int, int] = {}  # for each value, the node that last made or carried it
@@ -56,6 +57,7 @@ def architecture_graph(
     is_cut = any(item.transfer for item in items)
     shared = [math.log(chain.nodes), is_cut * math.log(min(conditions.bits_per_second, 1e11) / 1e7)]
     shared += [is_cut * (conditions.edge_slowdown - 1), is_cut * math.log1p(conditions.round_trip * 1e3)]
+    shared += map(math.log, slowness or (1, 1))
     plain[0, KINDS.index("global")] = plain[-1, KINDS.index("output")] = 1
     plain[:, -len(shared) :] = shared
     for node, item in enumerate(items, 1):

@@ -35,6 +35,7 @@ class Record(Strict):
     on_device: float | None = None
     on_edge: float | None = None
     wire_bytes: int | None = None
+    slowness: list[Positive] | None = Field(default=None, min_length=2, max_length=2)
     error: str | None = None
     architecture: Architecture
 
@@ -64,7 +65,12 @@ class Records:
 
     @property
     def measured(self) -> list[Record]:
-        return [record for record in self.items if record.seconds and not record.is_repeat]
+        """Each architecture once. One that met a slowed machine gives way to a later measurement."""
+        kept: dict[int, Record] = {}
+        for record in self.items:
+            if record.seconds and not record.is_repeat and (record.index not in kept or kept[record.index].slowness):
+                kept[record.index] = record
+        return list(kept.values())
 
     def add(self, record: Record) -> None:
         if not self._whole_bytes:

@@ -43,14 +43,17 @@ def by_subset(predicted: Array, truth: Array, records: Sequence[Record], system:
         waiting = route.seconds(record.conditions) - Route(route.device, route.edge).seconds(record.conditions)
         return waiting / route.seconds(record.conditions)
 
-    is_idle = np.array([not record.edge_load for record in records], bool)
+    is_calm = np.array([not record.slowness for record in records], bool)
+    is_idle = is_calm & np.array([not record.edge_load for record in records], bool)
     is_cut = np.array([bool(record.wire_bytes) for record in records], bool)
     is_light = is_idle & np.array([link_share(record) < _LINK_SHARE for record in records], bool)
     subsets = {
         "idle edge": is_idle,
         "link under 20%": is_light,
         "the same, cut": is_light & is_cut,
-        "busy edge": ~is_idle,
+        "busy edge": is_calm & ~is_idle,
+        "slowed machine": ~is_calm,
+        "all": is_calm | ~is_calm,
     }
     return {name: scores(predicted[chosen], truth[chosen]) for name, chosen in subsets.items() if chosen.any()}
 
@@ -61,8 +64,9 @@ def evaluate(
     """By quantity, method and subset. With a recipe, the paper's variants are trained on the same split too."""
     system = folder.system(measured=True)
     predictor, splits, report = Predictor.load(folder, system), read_splits(folder, system), {}
-    records = Records(folder).items
-    firsts = {record.index: record for record in records if not record.is_repeat}
+    records = Records(folder)
+    firsts = {record.index: record for record in records.measured if not record.slowness}
+    seconds = {x.index: x for x in records.items if x.is_repeat and not x.slowness and x.index in firsts}
     for quantity, network in predictor.networks.items():
         if not (own := having(splits, quantity)):
             continue
@@ -80,8 +84,7 @@ def evaluate(
         methods[RESIDUAL] = network.predict(graphs, quantity)
         truth = measured(own["test"], quantity)
         report[quantity] = {name: by_subset(values, truth, tested, system) for name, values in methods.items()}
-        repeats = [x for x in records if x.is_repeat and x.seconds and x.index in firsts]
-        repeats = [x for x in repeats if getattr(x, quantity) and getattr(firsts[x.index], quantity)]
+        repeats = [x for x in seconds.values() if getattr(x, quantity) and getattr(firsts[x.index], quantity)]
         again, first = (
             np.array([getattr(x, quantity) for x in xs]) for xs in (repeats, [firsts[x.index] for x in repeats])
         )

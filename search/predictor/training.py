@@ -41,7 +41,7 @@ Splits = dict[str, list[Example]]
 def read_splits(folder: CostsFolder, system: System) -> Splits:
     splits: Splits = {"train": [], "validation": [], "test": []}
     for record in Records(folder).measured:
-        graph = architecture_graph(system, *system.items(record.architecture), record.conditions)
+        graph = architecture_graph(system, *system.items(record.architecture), record.conditions, record.slowness)
         splits[record.split].append(Example(record, graph))
     if min(map(len, splits.values())) < _LEAST_EXAMPLES:
         count = sum(map(len, splits.values()))

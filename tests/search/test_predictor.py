@@ -123,6 +123,7 @@ def test_a_collection_keeps_what_it_measured_and_skips_a_failure(tmp_path, monke
 
     monkeypatch.setattr(Pair, "time", troubled)
     monkeypatch.setattr(Pair, "install", counted)
+    monkeypatch.setattr(Pair, "_slowness", lambda _: [1, 1])
     monkeypatch.setattr("gcodec.search.predictor.collect._BATCH", 3)
     with pytest.raises(KeyboardInterrupt):
         collect(folder, draws, 6, Hosts(threads=1))
