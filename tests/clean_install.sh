@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit as a user would, from a wheel and from a git URL, and runs the main job with each.
+# Name `wheel` or `git` to try only that.
 # The environments are new, lie outside the checkout, and have no C compiler on their PATH.
 set -euo pipefail
 root=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -15,11 +16,6 @@ git -C "$root" archive "$commit" | tar -x -C "$work/source"
 # The arguments are the environment's name and a command.
 inside() {
   PATH=$work/$1/env/bin:$work/tools XDG_CACHE_HOME=$work/$1/cache ZIG_GLOBAL_CACHE_DIR=$work/$1/zig "${@:2}"
-}
-
-create() {
-  "$python" -m venv "$work/$1/env"
-  cd "$work/$1"
 }
 
 main_job() {
@@ -47,9 +43,13 @@ PYTHON
   rm -rf "${work:?}/$1"
 }
 
-create wheel
-inside wheel pip wheel --quiet --no-deps --wheel-dir "$work/built" "$work/source"
-main_job wheel "$(echo "$work"/built/*.whl)[search]"
-
-create git
-main_job git "gcodec[search] @ git+file://$root@$commit"
+for route in ${*:-wheel git}; do
+  "$python" -m venv "$work/$route/env"
+  cd "$work/$route"
+  if [ "$route" = git ]; then
+    main_job git "gcodec[search] @ git+file://localhost$root@$commit"
+  else
+    inside wheel pip wheel --quiet --no-deps --wheel-dir "$work/built" "$work/source"
+    main_job wheel "$(echo "$work"/built/*.whl)[search]"
+  fi
+done
