@@ -75,7 +75,8 @@ def _machine(pair: Pair, place: Place) -> MachineTable:
             time.sleep(_PAUSE_SECONDS)
         return station.call("time_steps", model=model, nodes=nodes, edges=edges, with_power=with_power)
 
-    idle, overheads, began = station.call("idle_watts"), [], time.monotonic()
+    overheads: list[list[float]] = []
+    idle, began = station.call("idle_watts"), time.monotonic()
     # Each entry keeps its quickest pass, since whatever else runs only adds time.
     while len(overheads) < _MOST_PASSES and time.monotonic() < began + _PASSES_SECONDS:
         # The echo's shortest step does no work to speak of, so its time is that of observing a step.
