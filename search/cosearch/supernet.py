@@ -23,7 +23,9 @@ _CENSUS = 3000
 _USUAL_WIDTH = 128
 _FAINT = 0.2
 _THIN_NODES, _LATE_NODES, _LATE_SHARE = 128, 256, 0.15
-_CALIBRATION_SAMPLES = 128
+_NODE_STEP = 32
+_LEAST_JUDGED_DENSITY = 3 / 8  # or the smaller choices of k would all round to one
+_CALIBRATION_SAMPLES = 96
 
 
 class Supernet(HoistedModel):
@@ -65,7 +67,7 @@ class Supernet(HoistedModel):
         if model is None:
             random = np.random.default_rng(int(torch.randint(2**62, ())))
             model = self.subnet(self.space.sample(random, spec, self.width))
-        model.density = min(self.density * spec.nodes / model.architecture.input.nodes, 1.0)
+            model.density = min(self.density * spec.nodes / model.architecture.input.nodes, 1.0)
         model.size = self.size
         return model.train(self.training).operate(x, edge_index, batch)
 
@@ -121,10 +123,13 @@ class SupernetTrainer(Trainer):
 
     @torch.no_grad()
     def judge(self, architecture: Architecture, calibration: Sequence[Example], validation: Sequence[Example]) -> Score:
-        """Scores a candidate on its own point count, with batch statistics measured for it on `calibration`."""
+        """Scores a candidate with batch statistics measured for it on `calibration`."""
         model = self.model.chosen = self.model.subnet(architecture)
-        nodes, norms = architecture.input.nodes, [x for x in model.modules() if isinstance(x, BatchNorm)]
-        model.dropout = 0.0
+        nodes, norms = (
+            self._judged_nodes(architecture.input.nodes),
+            [x for x in model.modules() if isinstance(x, BatchNorm)],
+        )
+        model.dropout, model.density = 0.0, max(nodes / architecture.input.nodes, _LEAST_JUDGED_DENSITY)
         try:
             self._begin(nodes, training=True)
             for count, batch in enumerate(self._batches(calibration if norms else (), nodes), 1):
@@ -134,3 +139,9 @@ class SupernetTrainer(Trainer):
             return self.score(validation, nodes)
         finally:
             self.model.chosen = None
+
+    def _judged_nodes(self, nodes: int) -> int:
+        """Clouds are thinned to the sizes that the supernet knows, in a way that keeps the point counts in order."""
+        if self.input.kind == "graph" or self.input.nodes <= _LATE_NODES:
+            return nodes
+        return min(nodes, _NODE_STEP * math.ceil(_LATE_NODES * math.sqrt(nodes / self.input.nodes) / _NODE_STEP))
