@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.common import clouds, compiled, interleaved, recut, served
 from benchmarks.network import EDGE_ADDRESS, HOSTS, Network
+from benchmarks.peers.engines import PygModel
 from benchmarks.peers.paper_engine import PaperDevice, Step, native_step, packed, pyg_step, serve_one_device
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source, read_source
@@ -29,7 +30,7 @@ Mapping = tuple[Source, Path]
 
 
 def step_of(engine: str, mapping: Mapping) -> Step:
-    return pyg_step(mapping[0]) if engine == PAPER else native_step(mapping[1])
+    return pyg_step(mapping[0], PygModel) if engine == PAPER else native_step(mapping[1])
 
 
 @contextmanager
