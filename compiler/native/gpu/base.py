@@ -41,7 +41,7 @@ def ceiling(value: Expr, divisor: int) -> Expr:
 
 def opaque(value: Expr, positive: Expr) -> Expr:
     """Adds 0, but keeps a compiler from unrolling by it, or hoisting all that follows from it, and then spilling."""
-    return value + least(positive, 0)
+    return value - (positive >> 31)  # never less than `value`, since PoCL takes ages over barriers that may be skipped
 
 
 def barrier() -> None:
