@@ -3,16 +3,17 @@
 import argparse
 import time
 from collections import defaultdict
-from contextlib import closing
-from itertools import pairwise
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import clouds, compiled
+from benchmarks.common import compiled, samples_of
 from benchmarks.roofline import peak_meter
+from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source, read_source
-from gcodec.runtime.bench.measure import random_samples
 from gcodec.runtime.manifest import Side
 from gcodec.runtime.native import NativeEngine
 from gcodec.runtime.request import Request
@@ -20,27 +21,34 @@ from gcodec.runtime.sample import Sample
 from gcodec.targets.target import find_target
 
 
+def step_seconds(
+    sides: Sequence[Path], samples: Sequence[tuple[Array, ...]], threads: int, seconds: float
+) -> list[dict[str, float]]:
+    """The median of each step of each side's plan with no cut. The sides take turns."""
+    marks: list[tuple[str, float]] = []
+    steps: list[dict[str, list[float]]] = [defaultdict(list) for _ in sides]
+    with ExitStack() as opened:
+        runs = []
+        for side in map(Side, sides):
+            engine = NativeEngine(side, threads, lambda step, *_: marks.append((step, time.perf_counter())))
+            runs.append((opened.enter_context(closing(engine)), Request(side.plans[-1])))
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline:
+            for ((engine, request), times), sample in product(zip(runs, steps, strict=True), samples):
+                marks[:] = [("", time.perf_counter())]
+                engine.start(request, Sample(*sample))
+                for (_, start), (step, end) in pairwise(marks):
+                    times[step].append(end - start)
+    return [{step: float(np.median(values)) for step, values in times.items()} for times in steps]
+
+
 def profile(source: Source, target: str, seconds: float, threads: int) -> None:
     measure_peak = peak_meter(find_target(target))
-    steps: dict[str, list[float]] = defaultdict(list)
-    marks: list[tuple[str, float]] = []
-    peaks: list[float] = []
     with compiled(source, target) as bundle:
-        side = Side(bundle / "device")
-        engine = NativeEngine(side, threads, lambda step, *_: marks.append((step, time.perf_counter())))
-    plan, deadline = side.plans[-1], time.perf_counter() + seconds
-    samples = [Sample(x) for x in clouds(source)] if plan.model.kind == "points" else random_samples(plan.model)
-    request = Request(plan)
-    with closing(engine):
-        while time.perf_counter() < deadline:
-            peaks.append(threads * measure_peak())
-            for sample in samples:
-                marks[:] = [("", time.perf_counter())]
-                engine.start(request, sample)
-                for (_, start), (step, end) in pairwise(marks):
-                    steps[step].append(end - start)
-    peak, work = max(peaks), dict(plan.partitions[0].multiply_adds)
-    medians = {step: float(np.median(times)) for step, times in steps.items()}
+        peaks = [measure_peak() for _ in range(20)]
+        (medians,) = step_seconds([bundle / "device"], samples_of(source), threads, seconds)
+        peak = threads * max(peaks + [measure_peak() for _ in range(20)])
+        work = dict(Side(bundle / "device").plans[-1].partitions[0].multiply_adds)
     medians["whole model"], work["whole model"] = sum(medians.values()), sum(work.values())
     print(f"\n{source.name} on {target}: measured peak {2 * peak / 1e9:.0f} GFLOP/s")
     for step, median in medians.items():

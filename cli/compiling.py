@@ -31,7 +31,9 @@ def compile_(
         str | None, Option(metavar="fp16,int8", help="lossy codecs that --map may use; needs --data")
     ] = None,
     data: Annotated[Path | None, Option(metavar="PATH", help="labelled data to check a lossy codec on")] = None,
-    max_accuracy_loss: Annotated[float, Option(metavar="POINTS", min=0, max=100, help="to a lossy codec")] = 0.3,
+    max_accuracy_loss: Annotated[float, Option(metavar="POINTS", min=0, max=100, help="to a codec or int8")] = 0.3,
+    precision: Annotated[Literal["fp32", "int8"], Option(help="of the larger layers; int8 needs --calibrate")] = "fp32",
+    calibrate: Annotated[Path | None, Option(metavar="DATA", help="labelled data to set and check int8 on")] = None,
     nodes: systems.Nodes = None,
     costs: systems.Costs = None,
     authority: Annotated[
@@ -49,7 +51,11 @@ def compile_(
     from gcodec.search.predictor.placing import Lossy, place, sends_input
     from gcodec.search.predictor.ranking import open_ranker
 
+    if (precision == "int8") != bool(calibrate):
+        raise GcodecError("int8 needs both --precision int8 and --calibrate DATA")
     if architecture.is_dir() or is_zoo(architecture):
+        if calibrate:
+            raise GcodecError("a zoo's accuracies and costs are for fp32; compile one of its models for int8")
         placing = {"map": objective, "bandwidth": bandwidth, "rtt": rtt, "allow-codecs": allow_codecs, "data": data}
         for name in (name for name, value in placing.items() if value):
             raise GcodecError(f"a zoo has its mappings already, and chooses among them as it runs; leave out --{name}")
@@ -72,6 +78,10 @@ def compile_(
     elif keep_input_local and sends_input(source):
         raise GcodecError(f"{architecture}: its cuts send the raw input; add --map latency to move them")
     folder = output or Path("build", file_name(source.name))
+    if calibrate:
+        from gcodec.search.quantizing import in_int8
+
+        source = in_int8(source, calibrate, known.device, known.edge, max_accuracy_loss / 100, show.line)
 
     from gcodec.compiler.bundle.write import compile_bundle  # loads TVM, so only once the inputs are known to be good
 
@@ -80,6 +90,8 @@ def compile_(
     model = Side(folder / "device").manifest["models"][0]
     show.partitions(model, targets)
     show_costs.expected(written, best, objective, link, known)
+    if calibrate:
+        show.line("  These costs are for fp32. `gcodec bench` measures the bundle itself.")
     show.next_steps(model, shlex.quote(str(folder)))
 
 

@@ -12,6 +12,7 @@ from gcodec.compiler.ops import Kind, Type
 from gcodec.compiler.plans import Plan, make_plans, mapping_name, zoo_plans
 from gcodec.compiler.source import Source, read_source
 from gcodec.compiler.zoo import Zoo, is_zoo, read_zoo
+from gcodec.runtime.agreement import CODES
 from gcodec.runtime.manifest import MANIFEST, open_sides
 
 
@@ -73,6 +74,11 @@ def _describe_plan(plan: Plan) -> dict[str, Any]:
                 {"name": node.name, "original": node.inputs[0].name, "codec": ops.codec_of(node.op)}
                 for node in (*part.received, *part.nodes)
                 if ops.codec_of(node.op) != "exact"
+            ]
+            + [
+                {"name": node.name, "original": node.inputs[0].name, "codec": CODES}
+                for node in part.nodes
+                if isinstance(node.op, ops.Round)
             ],
             "sends_input": any(node in plan.carries_input for node in part.sent),
             "sent": [field._asdict() for field in plan.layouts[part.index]],
@@ -110,6 +116,8 @@ def _summary(op: ops.Op) -> str:
             words = ["dense", _act(act), f"pool {'+'.join(pools)}" if pools else ""]
         case fused.Pointwise(scale=scale, act=act):
             words = ["scale" if scale else "", _act(act)]
+        case ops.ToSteps() | ops.Round():
+            words = ["int8 steps" if isinstance(op, ops.ToSteps) else "int8 codes"]
         case ops.RowNorm(method=method):
             words = [f"normalize {method}"]
         case ops.DegreeScale(factor=factor):

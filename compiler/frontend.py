@@ -1,7 +1,7 @@
 """Builds the IR of an architecture, exactly as it is written, and checks that its operations fit together."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache, lru_cache
 from urllib.parse import quote
 
@@ -10,6 +10,7 @@ import numpy as np
 from gcodec.compiler import arch, limits, ops
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.ops import Array, Kind
+from gcodec.compiler.quantize import quantized, ranges_name
 from gcodec.runtime.errors import GcodecError
 from gcodec.targets.schema import quoted, suggestion
 
@@ -18,7 +19,7 @@ Shape = tuple[int, ...]
 
 def build_graph(architecture: arch.Architecture, weights: Mapping[str, Array]) -> Graph:
     """The unrewritten IR. `weights` must match `weight_shapes`."""
-    return _Builder(architecture, lambda name, _: weights[name].astype(np.float64)).build()
+    return _Builder(architecture, lambda name, _: weights[name].astype(np.float64), weights).build()
 
 
 def weight_shapes(architecture: arch.Architecture) -> dict[str, Shape]:
@@ -54,9 +55,11 @@ def node_name(operation_id: str) -> str:
 
 
 class _Builder:
-    def __init__(self, architecture: arch.Architecture, tensor: Callable[[str, Shape], Array]) -> None:
+    def __init__(
+        self, architecture: arch.Architecture, tensor: Callable[[str, Shape], Array], stored: Container[str] = ()
+    ) -> None:
         self.architecture = architecture
-        self.tensor = tensor
+        self.tensor, self.stored = tensor, stored
         self.codecs: list[arch.Codec] = []
         self.after_communicate = False
         self.reach = cache(self._reach)
@@ -198,7 +201,11 @@ class _Builder:
 
     def layer(self, name: str, prefix: str, layer: arch.Layer, x: Node) -> Node:
         weight = self.tensor(f"{prefix}.weight", (layer.dim, x.type.width))
-        chain: dict[str, ops.Op] = {"linear": ops.Linear(weight, self.tensor(f"{prefix}.bias", (layer.dim,)))}
+        linear = ops.Linear(weight, self.tensor(f"{prefix}.bias", (layer.dim,)))
+        if ranges_name(prefix) in self.stored:
+            stage, ranges = len(self.codecs), self.tensor(ranges_name(prefix), (3, x.type.width))
+            linear, x = quantized(name, stage, linear, self.reach(x, stage), ranges)
+        chain: dict[str, ops.Op] = {"linear": linear}
         if layer.norm == "batch":
             names = ("weight", "bias", "running_mean", "running_var")
             chain["norm"] = ops.BatchNorm(*(self.tensor(f"{prefix}.norm.{part}", (layer.dim,)) for part in names))

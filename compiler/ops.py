@@ -19,6 +19,7 @@ BATCH_NORM_EPSILON = LAYER_NORM_EPSILON = 1e-5
 L2_EPSILON = 1e-12
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 RANDOM_MULTIPLIER = 2654435761
+LOWEST_CODE, HIGHEST_CODE = -128, 127
 
 
 class Kind(Enum):
@@ -194,6 +195,28 @@ class Scale(Op):
     def result(self, *inputs: Type) -> Type:
         (x,) = inputs
         require(len(self.weight) == len(self.bias) == x.width, "the weight and the bias must fit the input")
+        return x
+
+
+@dataclass(frozen=True, eq=False)
+class ToSteps(Op):
+    """`(x - origin) / step` for each column, clipped to the codes of int8. Only a `Round` reads it."""
+
+    origin: Array
+    step: Array
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
+        require(len(self.origin) == len(self.step) == x.width, "the origins and the steps must fit the input")
+        return x
+
+
+@dataclass(frozen=True)
+class Round(Op):
+    """To the nearest code. Only a product reads it, and that product's weights are whole numbers of a step too."""
+
+    def result(self, *inputs: Type) -> Type:
+        (x,) = inputs
         return x
 
 

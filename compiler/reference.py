@@ -82,6 +82,10 @@ class Run:
                 return np.asarray(
                     inputs[0] * _degree_factors(*self.edges(node.inputs[1]), len(self.x), factor)[:, None]
                 )
+            case ops.ToSteps(origin=origin, step=step):
+                return np.asarray(np.clip((inputs[0] - origin) / step, ops.LOWEST_CODE, ops.HIGHEST_CODE))
+            case ops.Round():
+                return np.asarray(np.rint(inputs[0]))
             case ops.Concat():
                 return np.concatenate(inputs, axis=-1)
             case ops.Add():

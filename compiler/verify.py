@@ -10,10 +10,10 @@ import onnx
 
 from gcodec.compiler import reference
 from gcodec.compiler.bundle import reference as stored
-from gcodec.compiler.ops import Array
+from gcodec.compiler.ops import Array, Round
 from gcodec.compiler.samples import trial_samples
 from gcodec.compiler.source import Source
-from gcodec.runtime.agreement import codec_error, relative_error, table_fault
+from gcodec.runtime.agreement import codec_error, relative_error, stored_codes, table_fault
 from gcodec.runtime.errors import InputError
 from gcodec.runtime.manifest import PlanInfo, Side, open_sides
 from gcodec.runtime.native import NativeEngine, WrongMachine
@@ -53,6 +53,7 @@ class Replay:
         self._source, self._plan, self._backend = source, plan, backend
         self._searches = [search for part in plan.partitions for search in part.searches]
         self._decodings = [decoding for part in plan.partitions for decoding in part.decodings]
+        self._code_widths = {node.name: node.type.width for node in source.graph.nodes if isinstance(node.op, Round)}
         self.seen: dict[str, tuple[Array, Array]] = {}
         self.decoded: dict[str, Array] = {}
         with ExitStack() as opened:
@@ -90,11 +91,14 @@ class Replay:
     def _open(self, side: Side) -> Engine:
         if self._backend == "onnx":
             return OnnxEngine(side, edit=self._expose_replayed, only=self._plan)
-        return _machine_code_engine(side, self._observe)
+        return _machine_code_engine(side, partial(self._observe, side))
 
-    def _observe(self, step: str, features: Array | None, table: Array | None) -> None:
+    def _observe(self, side: Side, step: str, features: Array | None, table: Array | None) -> None:
         if features is not None and table is not None:
             self.seen[step] = features.copy(), table.copy()
+        elif features is not None and step in self._code_widths:
+            codes, offset = stored_codes(features, side.target["codes"], self._code_widths[step])
+            self.decoded[step] = codes - np.float32(offset)
         elif features is not None:
             self.decoded[step] = features.copy()
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-4
 # Checking a row reads every node, so longer tables are checked on evenly spaced rows.
 CHECKED_ROWS = 4096
+# The rounding of an int8 layer's input, which is checked and replayed as a codec is.
+CODES = "codes"
 
 
 def squared_distances(x: NDArray[np.float64], node: int) -> NDArray[np.float64]:
@@ -32,11 +34,18 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
 def codec_error(decoded: NDArray[Any], original: NDArray[Any], codec: str) -> float:
     """Like `relative_error`, of what is left once the codec's own rounding is allowed for."""
     decoded = decoded.reshape(original.shape)
-    if codec == "fp16":
+    if codec == CODES:
+        rounding = np.array(0.5)
+    elif codec == "fp16":
         rounding = np.maximum(np.abs(original) * 2.0**-11, 2.0**-25)
     else:
         rounding = np.ptp(original, axis=0) / (2 * STEPS)
     return relative_error(decoded - np.clip(decoded - original, -rounding, rounding), original)
+
+
+def stored_codes(words: NDArray[Any], dtype: str, width: int) -> tuple[NDArray[Any], int]:
+    """The codes in the words that an observer is shown, and what was added to each to store it."""
+    return words.view(dtype)[:, :width], 128 * (dtype == "uint8")
 
 
 def table_fault(features: NDArray[Any], table: NDArray[Any], k: int, loop: bool) -> str | None:

@@ -1,7 +1,7 @@
 """Checks one side's machine code against the reference's answers that its folder stores.
 
-Near ties may swap, so each kNN and each lossy codec is checked on its own and then given the reference's result. The
-other side's payloads are the reference's too, so a side needs nothing but itself.
+Near ties may swap, so each kNN, lossy codec and rounding to int8 is checked alone and then given the reference's
+result. The other side's payloads are the reference's too, so a side needs nothing but itself.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, Na
 import numpy as np
 
 from gcodec.runtime import wire
-from gcodec.runtime.agreement import TOLERANCE, codec_error, relative_error, table_fault
+from gcodec.runtime.agreement import CODES, TOLERANCE, codec_error, relative_error, stored_codes, table_fault
 from gcodec.runtime.errors import BundleError, InputError
 from gcodec.runtime.manifest import Decoding, PlanInfo, Side
 from gcodec.runtime.model import load
@@ -92,8 +92,11 @@ def check_side(
             table[...] = case[f"v/{step}"]
         elif features is not None:
             decoding = next(x for part in plan.partitions for x in part.decodings if x.name == step)
-            errors.append(_codec_error(decoding, features, case))
-            features[...] = case[f"v/{step}"]
+            expected, offset = case[f"v/{step}"], 0
+            if decoding.codec == CODES:
+                features, offset = stored_codes(features, side.target["codes"], expected.shape[-1])
+            errors.append(_codec_error(decoding, features - np.float32(offset), case))
+            features[...] = expected + offset
 
     with closing(open_engine(observe)) as engine:
         for plan, case in _cases(side):
@@ -164,7 +167,7 @@ def _run_case(
         expected = {field.name: case[f"v/{field.name}"] for field in part.sent}
         if side.runs(index):
             sent = wire.decode(part.sent, request.payload.content)
-            decodings = plan.partitions[index + 1].decodings
+            decodings = [x for x in plan.partitions[index + 1].decodings if x.name in sent]
             errors += [_codec_error(decoding, sent[decoding.name], case) for decoding in decodings]
             for field in (field for field in part.sent if not field.is_lossy):
                 error = relative_error(sent[field.name], expected[field.name])

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from gcodec.compiler.arch import parse_architecture
-from gcodec.compiler.ops import Array, Knn, codec_of
+from gcodec.compiler.ops import Array, Knn, Round, codec_of
 from gcodec.compiler.plans import Plan
 from gcodec.compiler.reference import trace
 from gcodec.compiler.samples import trial_samples
@@ -74,6 +74,7 @@ def stored_vectors(plan: Plan) -> bytes:
     names = [node.name for node in graph.nodes if isinstance(node.op, Knn)]
     names += [field.name for layout in plan.layouts[:-1] for field in layout]
     names += [node.inputs[0].name for node in graph.nodes if codec_of(node.op) != "exact"]
+    names += [x.name for node in graph.nodes if isinstance(node.op, Round) for x in (node, *node.inputs)]
     cases = []
     for x, edge_index in trial_samples(graph, _VECTOR_NODES):
         values = trace(graph, x, edge_index)

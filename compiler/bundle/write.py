@@ -15,6 +15,7 @@ from gcodec.compiler.bundle.zipapp import runtime_archive
 from gcodec.compiler.describe import describe_model, describe_zoo
 from gcodec.compiler.glue import GLUE
 from gcodec.compiler.native.build import build_libraries
+from gcodec.compiler.native.kernels.integers import code_products
 from gcodec.compiler.native.program import PlanCode, Program
 from gcodec.compiler.native.sides import lower_side
 from gcodec.compiler.onnx.export import export_partition
@@ -149,6 +150,7 @@ def _side_files(
             "isa": target.isa.name,
             "machine": target.isa.abi.machine,
             "cpu": target.cpu,
+            "codes": code_products(target.isa).codes,
             "gpu": target.gpu and target.gpu.name,
             "power": target.power and target.power._asdict(),
         },

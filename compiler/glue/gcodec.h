@@ -117,7 +117,8 @@ GCODEC_API void gcodec_destroy(gcodec_context *context);
 GCODEC_API const char *gcodec_status_text(gcodec_status status);
 
 /* A finished step. After a kNN, `features` are what it read, and the observer may put other nodes in `table`.
- * After a lossy codec, `table` is NULL, and the observer may replace the decoded `features`. Else both are NULL. */
+ * After a lossy codec, `table` is NULL, and the observer may replace the decoded `features`. After an int8
+ * layer's input is rounded, `features` are the words that hold its codes. Else both are NULL. */
 typedef struct gcodec_event {
   const char *step;
   uint32_t rows, width, stride, degree;

@@ -19,6 +19,7 @@ from gcodec.compiler.native.kernels.graphs import CopyIndices, EdgeLengths, Rand
 from gcodec.compiler.native.kernels.ingest import PLACEMENT_NUMBERS, Ingest, Placement
 from gcodec.compiler.native.kernels.pointwise import DegreeScale, Pointwise, RowNorm
 from gcodec.compiler.native.kernels.pool import FinishPool, PoolBlocks, statistics_for
+from gcodec.compiler.native.kernels.quantized import IntegerDense, Quantize
 from gcodec.compiler.native.kernels.rowwise import Center, Copy, Sum
 from gcodec.compiler.native.memory import Block, Weights
 from gcodec.compiler.native.program import Given, Operand, PayloadField, Step, Transfer
@@ -50,7 +51,7 @@ class Lowering:
         for index, node in enumerate(self.part.received):
             self.decode(node, self.plan.field(node), PayloadField("received", index))
         for node in self.part.nodes:
-            if not isinstance(node.op, ops.Repeat):
+            if not isinstance(node.op, ops.Repeat | ops.ToSteps):
                 self.compute(node)
         for index, node in enumerate(self.part.sent):
             self.encode(node.inputs[0], self.plan.field(node), PayloadField("sent", index))
@@ -166,7 +167,7 @@ class Lowering:
                 codes = Block("arena", field.size(self.bounds.nodes, self.bounds.edges))
                 self.encode(node.inputs[0], field, codes)
                 self.decode(node, field, codes)
-            case fused.Pointwise() | ops.RowNorm() | ops.DegreeScale() if target.gpu:
+            case fused.Pointwise() | ops.RowNorm() | ops.DegreeScale() | ops.Round() if target.gpu:
                 raise GcodecError(f"{node.name}: GPU targets cannot run this operation; use a CPU target for its side")
             case fused.Pointwise(scale=scale, act=act):
                 rows = [self.row(node, scale.weight), self.row(node, scale.bias)] if scale else []
@@ -176,6 +177,8 @@ class Lowering:
             case ops.DegreeScale(factor=factor):
                 graph = node.inputs[1]
                 self.rowwise(node, DegreeScale(target, width, False, graph.type, factor), before=self.adjacency(graph))
+            case ops.Round():
+                self.quantize(node)
             case fused.Dense() as op:
                 self.dense(node, op)
             case fused.Aggregate() as op:
@@ -196,12 +199,25 @@ class Lowering:
         shape = self.bounds.nodes, node.inputs[0].type.width, self.table_of(node)
         self.steps += search_steps(node.name, self.target, *shape, [*map(self.value, node.inputs)], self.output(node))
 
+    def quantize(self, node: Node) -> None:
+        (steps,) = node.inputs
+        assert isinstance(steps.op, ops.ToSteps)
+        kernel = Quantize(self.target, node.type.width, is_pooled(node))
+        codes = self.blocks[node] = Block("arena", 4 * kernel.words * (1 if is_pooled(node) else self.bounds.nodes))
+        grid = self.row(node, steps.op.origin), self.row(node, 1 / steps.op.step)
+        self.emit(node.name, kernel, self.value(steps.inputs[0]), *grid, codes)
+
     def dense(self, node: Node, op: fused.Dense) -> None:
         factors = node.inputs[:-1] if op.bias is None else node.inputs
         depths = tuple(x.type.width for x in factors)
         shape = depths, len(op.weight), op.act, is_pooled(factors[0]), statistics_for(op.pools)
-        kernel = Dense(self.target, *shape)
-        operands = [*map(self.value, factors), self.weights.add(node.name, kernel.tiling.panels.pack(op.weight))]
+        kernel, operands = Dense(self.target, *shape), [*map(self.value, factors)]
+        if isinstance(factors[0].op, ops.Round):
+            kernel = IntegerDense(self.target, *shape)
+            *integers, steps = kernel.pack(op.weight)
+            operands += [*(self.weights.add_bytes(x.tobytes()) for x in integers), self.row(node, steps)]
+        else:
+            operands.append(self.weights.add(node.name, kernel.tiling.panels.pack(op.weight)))
         operands.append(self.value(node.inputs[-1]) if op.bias is None else self.row(node, op.bias))
         if op.pools:
             self.pool(node.name, kernel, operands, op.pools, self.output(node))

@@ -38,7 +38,9 @@ class Weights:
     def add(self, name: str, tensor: Array) -> Block:
         if np.abs(tensor).max() > np.finfo(np.float32).max:
             raise GcodecError(f"{name}: its weights are too large for float32 once batch norm is folded in; retrain it")
-        data = tensor.astype("<f4").tobytes()
+        return self.add_bytes(tensor.astype("<f4").tobytes())
+
+    def add_bytes(self, data: bytes) -> Block:
         digest = hashlib.sha256(data).digest()
         if digest not in self._blocks:
             block = self._blocks[digest] = Block("weights", len(data), len(self.content))

@@ -10,6 +10,7 @@ from gcodec.compiler.native.gpu.knn import Knn as GpuKnn
 from gcodec.compiler.native.kernels.base import Function, Kernel
 from gcodec.compiler.native.kernels.codecs import Decode
 from gcodec.compiler.native.kernels.knn import Knn
+from gcodec.compiler.native.kernels.quantized import Quantize
 from gcodec.compiler.native.memory import Block
 from gcodec.compiler.native.program import Given, Operand, PlanCode, Program, Step, Transfer
 from gcodec.compiler.ops import Kind, Type
@@ -167,7 +168,7 @@ class _Writer:
         kernel, first, last = step.kernel, step.operands[0], step.operands[-1]
         if isinstance(kernel, Knn):
             one_row, degree, features, table = False, _degree(kernel.table), _address(first), _address(last)
-        elif isinstance(kernel, Decode):
+        elif isinstance(kernel, Decode | Quantize):
             one_row, degree, features, table = kernel.one_row, _braces(0), _address(last), "NULL"
         else:
             return "NULL"
@@ -175,7 +176,8 @@ class _Writer:
             "void @(const frame *at, gcodec_event *event) { "
             f"event->features = (float *)({features}); event->table = (int32_t *)({table}); }}"
         )
-        return self.array("step_trace", [_braces(one_row, kernel.width, kernel.stride(kernel.width), degree, locate)])
+        row = [kernel.words] * 2 if isinstance(kernel, Quantize) else [kernel.width, kernel.stride(kernel.width)]
+        return self.array("step_trace", [_braces(one_row, *row, degree, locate)])
 
     def levels(self) -> str:
         target, side = self.program.target, self.program.side

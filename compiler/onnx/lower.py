@@ -69,6 +69,11 @@ class Lowering:
                 return normalized_rows(build, inputs[0], method)
             case ops.DegreeScale(factor=factor):
                 return build.op("Mul", inputs[0], self.degree_factors(node.inputs[1], factor))
+            case ops.ToSteps(origin=origin, step=step):
+                steps = build.op("Mul", self._shifted(inputs[0], -origin), build.constant(1 / step))
+                return build.op("Clip", steps, build.constant(ops.LOWEST_CODE), build.constant(ops.HIGHEST_CODE))
+            case ops.Round():
+                return build.op("Round", inputs[0])
             case ops.Concat():
                 return self._joined([self._in_full(value) for value in node.inputs])
             case ops.Add():

@@ -1,12 +1,16 @@
 """A product over any number of joined inputs, with bias, activation and the first half of a pool."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from gcodec.compiler.arch import Act, Reduction
 from gcodec.compiler.native.kernels.base import Frame, Kernel, Work, identity
 from gcodec.compiler.native.kernels.product import Factor, Tiling
-from gcodec.compiler.native.kernels.script import Register, least, let, loop, quotient, remainder, tree
+from gcodec.compiler.native.kernels.script import Expr, Register, least, let, loop, quotient, remainder, tree
+
+# From a tile's first row, height, panel and columns, to its values by row.
+Product = Callable[[Expr, int, Expr, Sequence[Expr]], list[list[Expr]]]
 
 _MOST_TASK_ROWS = 120
 _TASK_MULTIPLY_ADDS = 1 << 18
@@ -30,17 +34,22 @@ class Dense(Kernel):
         return Tiling.choose(self.target.isa, self.width, self.one_row)
 
     @property
+    def words(self) -> tuple[int, ...]:
+        """In a row of each input."""
+        return self.depths
+
+    @property
     def task_rows(self) -> int:
         """A task's rows are read again for each panel, so they take no more than a third of the cache."""
         if self.one_row:
             return 0
-        rows = min(self.target.cache_kib * 1024 // (3 * 4 * sum(self.depths)), _MOST_TASK_ROWS)
+        rows = min(self.target.cache_kib * 1024 // (3 * 4 * sum(self.words)), _MOST_TASK_ROWS)
         return max(rows // self.tiling.rows, 4) * self.tiling.rows
 
     @property
     def _task_panels(self) -> int:
         rows = self.task_rows or 8  # a single row waits for memory rather than arithmetic
-        return max(1, _TASK_MULTIPLY_ADDS // (rows * sum(self.depths) * self.tiling.panels.columns))
+        return max(1, _TASK_MULTIPLY_ADDS // (rows * sum(self.words) * self.tiling.panels.columns))
 
     @property
     def task_columns(self) -> int:
@@ -58,9 +67,19 @@ class Dense(Kernel):
     def cycles(self) -> Work:
         return self.multiply_adds * ((4 if self.one_row else 0.5 + 2 / sum(self.depths)) / self.lanes)
 
-    def emit(self, frame: Frame) -> None:
+    def product(self, frame: Frame) -> Product:
+        """Takes every operand but the output."""
         factors = [Factor(frame.operand(), depth, self.stride(depth)) for depth in self.depths]
-        weights, bias, output = frame.operand(), frame.operand(), frame.operand()
+        weights, bias = frame.operand(), frame.operand()
+
+        def tile(row: Expr, height: int, panel: Expr, columns: Sequence[Expr]) -> list[list[Expr]]:
+            initial = [let(bias.load(column, self.lanes)) for column in columns]
+            return self.tiling.multiply(factors, row, height, weights, panel, initial)
+
+        return tile
+
+    def emit(self, frame: Frame) -> None:
+        product, output = self.product(frame), frame.operand()
         panels, stride = self.tiling.panels, self.stride(self.width)
         block = let(quotient(frame.task, self.task_columns))
         first_panel = let(remainder(frame.task, self.task_columns) * self._task_panels)
@@ -69,8 +88,7 @@ class Dense(Kernel):
             columns = panels.starts(panel)
             pooled = [[Register(identity(statistic, self.lanes)) for _ in columns] for statistic in self.statistics]
             for row, height in self.tiling.tiles(first, end, may_repeat="sum" not in self.statistics):
-                initial = [let(bias.load(column, self.lanes)) for column in columns]
-                sums = self.tiling.multiply(factors, row, height, weights, panel, initial)
+                sums = product(row, height, panel, columns)
                 for index, column in enumerate(columns):
                     values = [let(self.activate(row_sums[index], self.act)) for row_sums in sums]
                     for statistic, totals in zip(self.statistics, pooled, strict=True):

@@ -12,6 +12,7 @@ from functools import cached_property
 from gcodec.compiler.native.kernels.base import Frame, Kernel, Work
 from gcodec.compiler.native.kernels.filters import FloatFilter, IntegerFilter, rounds_to_integers
 from gcodec.compiler.native.kernels.nearest import CHUNK, NO_KEY, Nearest, Sizes
+from gcodec.compiler.native.kernels.product import Factor, accumulate, multiplies_by_lane
 from gcodec.compiler.native.kernels.rowwise import squared_length
 from gcodec.compiler.native.kernels.script import (
     Expr,
@@ -185,14 +186,13 @@ class _Search:
             return splat(self.filter.norms.load(node + offset), lanes) + self.query_norms.load(vector * lanes, lanes)
 
         sums = [[Register(initial(offset, vector)) for vector in vectors] for offset in range(height)]
-        for step in each(form.depth, longest=4):
+
+        def queries_at(step: Expr) -> list[Expr]:
             at = step * self.kernel.task_rows
-            queries = [let(bits(self.queries.load(at + vector * lanes, lanes), form.dtype)) for vector in vectors]
-            origin = let(node * form.stride + step)
-            for offset, totals in enumerate(sums):
-                value = let(splat(form.rows.load(origin + offset * form.stride), lanes))
-                for total, query in zip(totals, queries, strict=True):
-                    total.value = form.multiply_add(value, query, total.value)
+            return [let(bits(self.queries.load(at + vector * lanes, lanes), form.dtype)) for vector in vectors]
+
+        rows = Factor(form.rows, form.depth, form.stride)
+        accumulate(sums, rows, node, queries_at, form.multiply_add, multiplies_by_lane(self.kernel.target.isa))
         group = let(candidate & (self.sizes.groups - 1))
         for offset, totals in enumerate(sums):
             for vector, total in enumerate(totals):

@@ -1,6 +1,6 @@
 """The register-tiled matrix product inside the dense and per-edge kernels, and the weight layout that it reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,9 @@ from gcodec.compiler.native.kernels.script import (
     Expr,
     Memory,
     Register,
+    each,
+    held_whole,
+    lanes_of,
     least,
     let,
     loop,
@@ -16,9 +19,12 @@ from gcodec.compiler.native.kernels.script import (
     quotient,
     select,
     splat,
+    splat_lane,
 )
 from gcodec.compiler.ops import Array
-from gcodec.targets.isa import Isa
+from gcodec.targets.isa import AARCH64, Isa
+
+MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
 # Two multiply-add pipes with a latency of four need this many independent sums.
 _CHAINS = 8
@@ -76,25 +82,27 @@ class Factor:
 class Tiling:
     rows: int
     panels: Panels
+    by_lane: bool
 
     @classmethod
-    def choose(cls, isa: Isa, width: int, one_row: bool = False) -> "Tiling":
-        """The tile that fits the registers and needs the fewest cycles for a row."""
+    def choose(cls, isa: Isa, width: int, one_row: bool = False, spare: int = 1) -> "Tiling":
+        """The tile that fits the registers and needs the fewest cycles for a row. A product takes `spare` more."""
+        by_lane = multiplies_by_lane(isa) and spare <= 1
         if one_row:
-            return cls(1, Panels.at_most(width, isa.lanes, _CHAINS))
+            return cls(1, Panels.at_most(width, isa.lanes, _CHAINS), by_lane)
 
         def cost(tiling: Tiling) -> tuple[float, float]:
             sums, loads = tiling.rows * tiling.panels.vectors, tiling.rows + tiling.panels.vectors
             return tiling.panels.count * max(sums, 1.4 * loads, _CHAINS) / tiling.rows, loads / sums
 
-        # Beside the sums and weights: one register for a broadcast value, or on NEON one for each row's scalar.
-        spare = 2 if isa.name == "sse2" else 1
+        # Beside the sums and weights: one register for a broadcast value, or one for each row's lanes.
+        spare = max(spare, 2 * (isa.name == "sse2"))
         candidates = []
         for vectors in range(1, min(-(-width // isa.lanes), isa.registers // 5 + 1) + 1):
             free = isa.registers - vectors
-            rows = free // (vectors + 1) if isa.name.startswith("armv8") else (free - spare) // vectors
+            rows = free // (vectors + 1) if by_lane else (free - spare) // vectors
             candidates.append(
-                cls(max(height for height in _HEIGHTS if height <= rows), Panels(width, isa.lanes, vectors))
+                cls(max(height for height in _HEIGHTS if height <= rows), Panels(width, isa.lanes, vectors), by_lane)
             )
         return min(candidates, key=cost)
 
@@ -121,20 +129,53 @@ class Tiling:
         weights: Memory,
         panel: Expr,
         bias: Sequence[Expr],
+        multiply_add: MultiplyAdd = multiply_add,
     ) -> list[list[Expr]]:
         """`bias + concat(factors) @ weights` for `height` rows and one panel, as vectors by row."""
         lanes, columns = self.panels.lanes, self.panels.columns
         sums = [[Register(value) for value in bias] for _ in range(height)]
         panel_start = let(panel * (columns * sum(factor.depth for factor in factors)))
-        done = 0
         for factor in factors:
-            with loop(0, factor.depth) as step:
-                at = let(panel_start + (done + step) * columns)
-                weight = [let(weights.load(at + index * lanes, lanes)) for index in range(len(bias))]
-                origin = let(row * factor.stride + step)
-                for offset, row_sums in enumerate(sums):
-                    x = let(splat(factor.memory.load(origin + offset * factor.stride), lanes))
-                    for total, vector in zip(row_sums, weight, strict=True):
-                        total.value = multiply_add(x, vector, total.value)
-            done += factor.depth
+
+            def weights_at(step: Expr, start: Expr = panel_start) -> list[Expr]:
+                at = let(start + step * columns)
+                return [let(weights.load(at + index * lanes, lanes)) for index in range(len(bias))]
+
+            accumulate(sums, factor, row, weights_at, multiply_add, self.by_lane)
+            panel_start = panel_start + factor.depth * columns
         return [[total.value for total in row_sums] for row_sums in sums]
+
+
+def accumulate(
+    sums: Sequence[Sequence[Register]],
+    factor: Factor,
+    row: Expr,
+    vectors_at: Callable[[Expr], Sequence[Expr]],
+    multiply_add: MultiplyAdd,
+    by_lane: bool,
+) -> None:
+    """For each step of the depth, multiplies each row's number by that step's vectors, into `sums[row][vector]`."""
+    lanes, origin = lanes_of(sums[0][0].value), let(row * factor.stride)
+    starts = [offset * factor.stride for offset in range(len(sums))]
+
+    def add(step: Expr, numbers: Iterable[Expr]) -> None:
+        vectors = vectors_at(step)
+        for row_sums, number in zip(sums, map(let, numbers), strict=True):
+            for total, vector in zip(row_sums, vectors, strict=True):
+                total.value = multiply_add(number, vector, total.value)
+
+    grouped = factor.depth // lanes * lanes if by_lane else 0
+    if grouped:
+        with loop(0, grouped // lanes) as group:
+            at = let(origin + group * lanes)
+            rows = [held_whole(factor.memory.load(at + start, lanes)) for start in starts]
+            for lane in range(lanes):
+                add(group * lanes + lane, (splat_lane(x, lane) for x in rows))
+    for step in each(factor.depth - grouped, longest=3):
+        at = let(origin + grouped + step)
+        add(grouped + step, (splat(factor.memory.load(at + start), lanes) for start in starts))
+
+
+def multiplies_by_lane(isa: Isa) -> bool:
+    """Whether one lane of a register can be a factor, so that one load serves several steps."""
+    return isa.abi is AARCH64

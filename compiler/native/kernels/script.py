@@ -32,6 +32,15 @@ def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
 
+def splat_lane(value: Expr, lane: int) -> Expr:
+    return tirx.Shuffle([value], [lane] * lanes_of(value))
+
+
+def held_whole(value: Expr) -> Expr:
+    """Stops LLVM from loading a vector's lanes one by one."""
+    return let(bits(intrinsic("arithmetic.fence", bits(value, "float32")), dtype_of(value).partition("x")[0]))
+
+
 def ramp(start: Expr, lanes: int, step: int = 1) -> Expr:
     return start if lanes == 1 else tirx.Ramp(start, step, lanes)
 
