@@ -31,7 +31,7 @@ def search(
     trials: Annotated[int, Option(help="valid candidates to sample")] = 1000,
     scale_down: Annotated[int, Option(metavar="TRIALS", help="smaller variants of the best to try")] = 200,
     cost_weight: Annotated[float, Option(help="the accuracy that a limit's worth of cost is worth")] = 0.02,
-    finalists: Annotated[int, Option(help="how many to train from scratch")] = 4,
+    finalists: Annotated[int, Option(help="how many to train from scratch")] = 6,
     seed: Annotated[int, Option(help="for the choice of candidates")] = 0,
     space: Annotated[Path | None, Option(metavar="FILE", help="default: the built-in space for the data")] = None,
     like: Annotated[Path | None, Option(metavar="ARCH", help="take its input (default: infer it)")] = None,

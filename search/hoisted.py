@@ -110,5 +110,6 @@ def _edge_statistics(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor) -> 
     mean = torch.cat([x.mean(0), (x * shares).sum(0)])
     across = x.T @ _reduced(x, table, "mean") / len(x)
     moments = torch.cat([torch.cat([x.T @ x / len(x), across], 1), torch.cat([across.T, x.T @ (x * shares)], 1)])
-    variance = ((weight @ (moments - torch.outer(mean, mean))) * weight).sum(1)
+    # In float64, since its terms nearly cancel and training may round other products coarsely.
+    variance = ((weight.double() @ (moments - torch.outer(mean, mean)).double()) * weight).sum(1).to(x.dtype)
     return weight @ mean + bias, variance.clamp(min=0)

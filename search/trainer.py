@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -85,9 +86,10 @@ class Trainer(nn.Module):
             done = (epoch + (step + 0.5) / len(batches)) / self.recipe.epochs
             for group in self.optimizer.param_groups:
                 group["lr"] = self.recipe.learning_rate * self.rate_at(done)
-            loss = self._loss(collate(chosen, self.device), self.grafts_in(epoch))
             self.optimizer.zero_grad()
-            loss.backward()
+            with self.quick_products():
+                loss = self._loss(collate(chosen, self.device), self.grafts_in(epoch))
+                loss.backward()
             self.optimizer.step()
             total += loss.detach()
             advance((step + 1) / len(batches))
@@ -107,12 +109,26 @@ class Trainer(nn.Module):
         loss = functional.cross_entropy(scores, y, label_smoothing=self.recipe.label_smoothing)
         return Score(float(loss), float((scores.argmax(1) == y).float().mean()))
 
+    @contextmanager
+    def quick_products(self) -> Iterator[None]:
+        """Letting a CPU round products more coarsely takes them from MKL to oneDNN, which is twice as fast on AMD's.
+
+        A GPU's stay exact, since its neighbours come from one.
+        """
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("medium" if self.device.type == "cpu" else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
     def _batches(self, examples: Sequence[Example], nodes: int) -> Iterator[Batch]:
         for start in range(0, len(examples), self.recipe.batch_size):
             chosen = examples[start : start + self.recipe.batch_size]
             yield collate([subset(example, kept_rows(len(example.x), nodes)) for example in chosen], self.device)
 
     def _begin(self, nodes: int, training: bool) -> None:
+        ctypes.CDLL(None).malloc_trim(0)  # or the gaps that tensors of changing sizes leave add up to gigabytes
         self.train(training)
         self.model.density = nodes / self.input.nodes
 

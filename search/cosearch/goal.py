@@ -13,7 +13,7 @@ from gcodec.search.space import Design, fingerprint
 
 FAILED = -1.0  # the paper's score for a candidate that breaks a constraint
 # Finalists are the best under these multiples of the cost's weight in turn, which spreads them along the front.
-_LADDER = (1, 4, 0, 2, 8, 0.5, 16)
+_LADDER = (1, 0, 4, 0.5, 2, 8, 16)
 
 Basis = Literal["measured", "predicted", "estimated"]
 
@@ -80,12 +80,17 @@ class Goal:
         return max(self.score_at(candidate, link) for link in range(len(self.links)))
 
     def leaders(self, candidates: Sequence[Candidate]) -> Iterator[tuple[int, Candidate]]:
-        """Each architecture once, with the link that it leads at. Where none meets the limits, the nearest lead."""
-        left = list(candidates)
-        for multiple, link in itertools.cycle(itertools.product(_LADDER, range(len(self.links)))):
+        """Each architecture once, with the link that it leads at. Where none meets the limits, the nearest lead.
+
+        Point counts take turns, since shared weights that were trained on thinned clouds cannot tell what more gain.
+        """
+        left, counts = list(candidates), sorted({x.architecture.input.nodes for x in candidates}, reverse=True)
+        turns = itertools.cycle(itertools.product(_LADDER, counts))
+        for link, (multiple, count) in zip(itertools.cycle(range(len(self.links))), turns):
             if not left:
                 return
-            best = max(left, key=lambda x: (self.score_at(x, link, multiple), -x.placements[link].seconds))
+            own = [x for x in left if x.architecture.input.nodes == count and self.score_at(x, link) > FAILED]
+            best = max(own or left, key=lambda x: (self.score_at(x, link, multiple), -x.placements[link].seconds))
             left = [other for other in left if other.key != best.key]
             yield link, best
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gcodec.compiler.arch import Architecture
 from gcodec.search.cosearch.cluster import Workers
-from gcodec.search.cosearch.pretraining import Pretrained, quick_products
+from gcodec.search.cosearch.pretraining import Pretrained
 from gcodec.search.cosearch.supernet import SupernetTrainer, calibration_samples
 from gcodec.search.data.dataset import Example
 from gcodec.search.space import fingerprint
@@ -63,6 +63,6 @@ class Judge:
 
 def _judge(panel: _Panel, architecture: Architecture) -> tuple[float, Spent]:
     start = Spent.now()
-    with quick_products():
+    with panel.trainer.quick_products():
         score = panel.trainer.judge(architecture, panel.calibration, panel.validation)
     return score.accuracy, start.elapsed()

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,10 +55,9 @@ def pretrain(
     path.parent.mkdir(parents=True, exist_ok=True)
     while progress.epochs < recipe.epochs:
         start = Spent.now()
-        with quick_products():
-            loss = trainer.fit_epoch(
-                task.train, progress.epochs, lambda share: advance((progress.epochs + share) / recipe.epochs)
-            )
+        loss = trainer.fit_epoch(
+            task.train, progress.epochs, lambda share: advance((progress.epochs + share) / recipe.epochs)
+        )
         progress.epochs += 1
         progress.spent = progress.spent.plus(start.elapsed())
         if progress.epochs == recipe.epochs:
@@ -68,14 +65,3 @@ def pretrain(
         save_checkpoint(path, trainer, progress)
         say(f"supernet epoch {progress.epochs}/{recipe.epochs}: loss {loss:.4f}, {start.elapsed().wall:.1f} s")
     return Pretrained(trainer, path, progress.spent)
-
-
-@contextmanager
-def quick_products() -> Iterator[None]:
-    """Lets torch round matrix products more coarsely, which on a CPU also takes them from MKL to the faster oneDNN."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

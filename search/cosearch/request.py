@@ -32,7 +32,7 @@ class Request(Strict):
     trials: int = Field(default=1000, ge=1, le=_MOST_TRIALS)
     scale_down: int = Field(default=200, ge=0, le=_MOST_TRIALS)
     cost_weight: float = Field(default=0.02, ge=0, le=100)
-    finalists: int = Field(default=4, ge=1, le=MOST_MODELS // 2)
+    finalists: int = Field(default=6, ge=1, le=MOST_MODELS // 2)
     seed: int = Field(default=0, ge=0, le=2**32 - 1)
     supernet_epochs: int | None = Field(default=None, ge=1, le=100_000)
     nodes: int | None = Field(default=None, ge=1)
