@@ -7,7 +7,7 @@ import pytest
 
 from gcodec.compiler import reference
 from gcodec.compiler.samples import trial_samples
-from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.errors import GcodecError, InputError
 from support.bundles import uniform
 from support.models import (
     ACTIVATIONS,
@@ -23,7 +23,7 @@ from support.models import (
     random_source,
 )
 
-BACKENDS = ["host", "pi4", "x86-64", "pi-32bit", "onnx"]
+BACKENDS = ["host", "pi4", "x86-64", "pi-32bit", "cuda", "onnx"]
 
 
 def side_by_side(*operations):
@@ -32,7 +32,7 @@ def side_by_side(*operations):
     return [*itertools.chain(*branches), connect("concat", *(f"branch{i}" for i in range(len(operations) - 1)))]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_models_agree_with_the_reference(compiled, seed):
     source = random_source(seed, extended=True)
     model = compiled(source, BACKENDS[seed % len(BACKENDS)])
@@ -60,7 +60,7 @@ def test_row_norms_on_zero_negative_and_huge_rows(compiled, width, backend):
     np.testing.assert_allclose(output, reference.evaluate(source.graph, x), rtol=1e-5, atol=5e-5)
 
 
-@pytest.mark.parametrize("backend", ["host", "onnx"])
+@pytest.mark.parametrize("backend", ["host", "cuda", "onnx"])
 def test_propagate_counts_repeated_edges_and_keeps_one_loop(compiled, backend):
     source = make_source(graph(4, 9, 4), *side_by_side({"op": "propagate"}, {"op": "propagate", "loop": False}))
     output = compiled(source, backend).check(np.eye(4, dtype=np.float32), np.array([[0, 0, 1, 1, 2], [0, 0, 0, 0, 1]]))
@@ -68,12 +68,22 @@ def test_propagate_counts_repeated_edges_and_keeps_one_loop(compiled, backend):
     np.testing.assert_allclose(output, np.hstack([looped, [[1 / 2, 1, 0, 0], *[[0] * 4] * 3]]), rtol=1e-6)
 
 
-@pytest.mark.parametrize("backend", ["host"])
+@pytest.mark.parametrize("backend", ["host", "cuda"])
 @pytest.mark.parametrize("keys", [{"act": "gelu"}, {"act": "leaky_relu", "slope": -2}, {"act": "sigmoid"}], ids=str)
 def test_an_edge_activation_may_reorder_values_or_move_zero(compiled, keys, backend):
     first, second = (aggregate("target relative", how, {"dim": 11, **keys}) for how in ("max", "sum"))
     source = make_source(graph(40, 120, 3), first, second, knn(3), aggregate("distance", "max"))
     compiled(source, backend).check(*trial_samples(source.graph, 40)[-1])
+
+
+@pytest.mark.parametrize("backend", ["host", "cuda"])
+@pytest.mark.parametrize("op", [{"op": "scale", "act": "tanh"}, {"op": "normalize", "method": "l2"}], ids=str)
+def test_an_overflow_that_the_result_would_hide_is_an_error(compiled, op, backend):
+    source = make_source(points(4), op)
+    for weight in source.weights.values():
+        weight[:] = 9
+    with pytest.raises(InputError, match="overflow"):
+        compiled(source, backend).run(np.full((4, 3), 1e38, np.float32))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from gcodec.compiler import fused, ops
 from gcodec.compiler.arch import Reduction
 from gcodec.compiler.ir import Node
-from gcodec.compiler.native.gpu import aggregate, dense, rowwise
+from gcodec.compiler.native.gpu import aggregate, dense, pointwise, rowwise
 from gcodec.compiler.native.gpu.base import GpuKernel
 from gcodec.compiler.native.gpu.knn import Knn, Transpose
+from gcodec.compiler.native.kernels.base import Kernel
 from gcodec.compiler.native.kernels.pool import statistics_for
 from gcodec.compiler.native.lower import Lowering, is_pooled
 from gcodec.compiler.native.memory import Block
@@ -79,8 +80,20 @@ class GpuLowering(Lowering):
                 (x,) = node.inputs
                 kernel = rowwise.PoolBlocks(target, x.type.width, False, statistics_for(reductions))
                 self.gpu_pool(node, kernel, rowwise.POOLED_ROWS, [self.working(x)], reductions)
+            case fused.Pointwise(scale=scale, act=act):
+                rows = [self.row(node, scale.weight), self.row(node, scale.bias)] if scale else []
+                self.rowwise(node, pointwise.Pointwise(target, width, is_pooled(node), bool(rows), act), after=rows)
+            case ops.RowNorm(method=method):
+                self.rowwise(node, pointwise.RowNorm(target, width, is_pooled(node), method))
+            case ops.DegreeScale(factor=factor):
+                graph = node.inputs[1]
+                scaling = pointwise.DegreeScale(target, width, False, graph.type, factor)
+                self.rowwise(node, scaling, before=self.adjacency(graph))
             case _:
                 super().compute(node)
+
+    def rowwise(self, node: Node, kernel: Kernel, before: Sequence[Block] = (), after: Sequence[Block] = ()) -> None:
+        self.emit(node.name, kernel, *before, self.working(node.inputs[0]), *after, self.result(node))
 
     def knn(self, node: Node) -> None:
         x = node.inputs[0]

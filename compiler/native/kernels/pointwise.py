@@ -93,8 +93,8 @@ class RowNorm(_Padded):
         with self.task_nodes(frame) as row:
             self.normalize(x, output, row)
 
-    def normalize(self, x: Memory, output: Memory, row: Expr) -> Expr:
-        """Returns the row's sum of squares or of exponentials."""
+    def normalize(self, x: Memory, output: Memory, row: Expr, see: Callable[[Expr], None] = lambda _: None) -> None:
+        """`see` is shown each value whose overflow would not reach the output."""
         lanes, start = self.lanes, let(row * self.stride(self.width))
         center = self._center(x, start)
 
@@ -103,9 +103,10 @@ class RowNorm(_Padded):
 
         running, is_soft = Total(self, "sum", lanes), self.method in ("softmax", "log_softmax")
         for index in each(self.vectors, longest=1):
-            value = centered(index)
+            see(value := centered(index))
             running.add(self.inside(index * lanes, functions.exp(value)) if is_soft else value * value)
         total = let(fold_lanes(add, running.total.value))
+        see(total)
         match self.method:
             case "softmax":
                 term = 1.0 / total
@@ -120,7 +121,6 @@ class RowNorm(_Padded):
             value = functions.exp(centered(index)) if self.method == "softmax" else centered(index)
             value = value - term if self.method == "log_softmax" else value * term
             output.store(start + index * lanes, self.inside(index * lanes, value))
-        return total
 
     def _center(self, x: Memory, start: Expr) -> Expr:
         if self.method == "l2":
