@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 PACKAGES := cli compiler runtime search targets
 
@@ -28,6 +28,6 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed

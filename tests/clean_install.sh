@@ -5,7 +5,7 @@
 set -euo pipefail
 root=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 commit=$(git -C "$root" rev-parse HEAD)
-python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+python=$("${PYTHON:-python$(<"$root/.python-version")}" -c 'import sys; print(sys.executable)')
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -19,7 +19,7 @@ inside() {
 }
 
 main_job() {
-  inside "$1" pip install --quiet --no-compile --constraint "$work/source/constraints.txt" "$2"
+  inside "$1" pip install --quiet --no-compile "$2"
   inside "$1" python - "$work/source/docs/importing.md" <<'PYTHON'
 import re, shutil, sys
 from pathlib import Path
