@@ -31,7 +31,7 @@ def scores(predicted: Array, truth: Array) -> dict[str, Any]:
     return {
         "count": len(truth),
         "mean_error": share(errors.sum(), len(truth)),
-        "within_10_percent": share((errors <= _TOLERANCE).sum(), len(truth)),
+        "within_10_percent": share(int((errors <= _TOLERANCE).sum()), len(truth)),
         "pairs_ranked": share(*counts[:2]),
         "close_pairs_ranked": share(*counts[2:]),
     }

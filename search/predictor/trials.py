@@ -66,7 +66,8 @@ def _mapped(uncut: Architecture, system: System, conditions: Conditions, random:
     if kind < _UNCUT_SHARE + _GOOD_SHARE:
         good = best_mappings(uncut, system, conditions, "latency", False, "exact", _GOOD_MAPPINGS)
         return good[random.integers(len(good))]
-    positions = random.choice(len(uncut.ops), min(random.choice([1, 1, 2, 2, 3]), len(uncut.ops)), replace=False)
+    count = min(int(random.choice([1, 1, 2, 2, 3])), len(uncut.ops))
+    positions = random.choice(len(uncut.ops), count, replace=False)
     return with_cuts(uncut, [Cut(int(position)) for position in positions])
 
 
