@@ -62,7 +62,7 @@ def largest_rows(x: Tensor, table: Tensor) -> Tensor:
     """`x[table].amax(1)`, for an int32 table, without a row for each of its entries."""
     if not _is_native(x):
         return functional.embedding_bag(table, x, mode="max")
-    return _LargestRows.apply(x, table)  # type: ignore[no-untyped-call, no-any-return]
+    return _LargestRows.apply(x, table)  # type: ignore[no-any-return]
 
 
 class _LargestRows(torch.autograd.Function):
