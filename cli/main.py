@@ -1,6 +1,7 @@
 """The `gcodec` program."""
 
 import sys
+import warnings
 
 from gcodec.runtime import program
 
@@ -13,4 +14,6 @@ def main() -> None:
         sys.exit(commands.main(sys.argv[1:]))
     from gcodec.cli.app import app
 
+    # PyG causes this as it is imported, and nothing here runs TorchScript.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is not supported", FutureWarning)
     sys.exit(program.reporting_errors(app))

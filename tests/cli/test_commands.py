@@ -59,8 +59,9 @@ def test_bad_input_gets_one_line(bundle, tmp_path, cloud):
         assert message in refusal(GCODEC, *arguments, cwd=tmp_path)
 
 
-def test_each_folder_stands_alone_on_python_3_8(bundle, tmp_path, cloud):
-    python = needs.oldest_python()
+@pytest.mark.parametrize("find_python", [needs.oldest_python, needs.newest_python])
+def test_each_folder_stands_alone(bundle, tmp_path, cloud, find_python):
+    python = find_python()
     device, edge = (
         shutil.copytree(bundle / side, tmp_path / f"my {side}") / "gcodec.pyz" for side in ("device", "edge")
     )

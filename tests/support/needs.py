@@ -33,3 +33,7 @@ def data():
 
 def oldest_python():
     return need(os.environ.get("GCODEC_OLDEST_PYTHON"), "GCODEC_OLDEST_PYTHON does not name a Python 3.8 with NumPy")
+
+
+def newest_python():
+    return need(os.environ.get("GCODEC_NEWEST_PYTHON"), "GCODEC_NEWEST_PYTHON does not name a Python 3.15 with NumPy")
