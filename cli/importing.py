@@ -73,10 +73,6 @@ def import_(
     source = imported.source
     path = output or Path("imported", file_name(source.name))
     path = path if path.suffix == ".json" else path / "arch.json"
-    read = {Path(file).resolve() for file in (weights or model, *(check_on or ()))}
-    for written in source.files(path.stem):
-        if path.with_name(written).resolve() in read:
-            raise GcodecError(f"the output would replace {path.with_name(written)}, which it is made from; change -o")
     imported.save(path)
     _say(f"Wrote {path}, with {len(source.architecture.ops)} operations. Next:")
     action = "compile {} --device TARGET --edge TARGET --map latency --bandwidth 10Mbps"
@@ -106,13 +102,15 @@ def _module(
     features: int | None = None,
     **options: Any,
 ) -> "Imported":
+    if weights is None:
+        raise GcodecError(f"{model} starts with random weights; give the trained ones with --weights FILE")
     require_torch()
     from gcodec.search.importing.constructing import construct, find_example
     from gcodec.search.importing.pyg import from_pyg
 
-    module = construct(model, arg or [], weights)
-    example = find_example(module, inputs, features, options.get("nodes"), options.get("normalize"))
-    return from_pyg(module, *example, **options, say=_say)
+    module = construct(model, arg or [], weights, _say)
+    example = find_example(module, inputs, features, options.get("nodes"), options.get("normalize"), _say)
+    return from_pyg(module, *example, **options, inputs=inputs, say=_say)
 
 
 def _dgcnn(model: str, **options: Any) -> "Imported":

@@ -58,14 +58,18 @@ class Source:
         document["input"]["normalize"] = architecture.input.normalize  # since training has another default
         return {**files, f"{stem}.json": _layout({"format": architecture.format, **document}).encode()}
 
-    def save(self, path: Path) -> None:
-        """Writes the architecture to a JSON file, and beside it the files that it names."""
+    def saved_files(self, path: Path) -> dict[str, bytes]:
+        """By name: the JSON file at `path`, and the files that it names."""
         if path.suffix != ".json":
             raise GcodecError(f"{path}: give the path of the architecture's file, ending in .json")
+        files = self.files(path.stem)
+        return {name: files[name] for name in files if self.trained or not name.endswith(".safetensors")}
+
+    def save(self, path: Path) -> None:
+        files = self.saved_files(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        for name, content in self.files(path.stem).items():
-            if self.trained or not name.endswith(".safetensors"):
-                write_whole(path.with_name(name), content)
+        for name, content in files.items():
+            write_whole(path.with_name(name), content)
 
 
 def _layout(document: dict[str, Any]) -> str:

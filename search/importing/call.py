@@ -14,7 +14,7 @@ from torch import Tensor
 from gcodec.compiler import ops
 from gcodec.compiler.ir import Node
 from gcodec.compiler.ops import Array, Kind
-from gcodec.search.importing.values import Nodes, Unsupported, Value
+from gcodec.search.importing.values import Nodes, Stacked, Unsupported, Value
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Call:
 
     def features(self, tensor: Any) -> Node:
         value = self.value(tensor)
+        if isinstance(value, Stacked):
+            raise Unsupported(f"calls {self.name} on a stack, which can only be reduced over its new axis")
         if not isinstance(value, Node):
             raise Unsupported(f"calls {self.name} on {'edge indices or weights' if value else 'a constant tensor'}")
         return value

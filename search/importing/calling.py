@@ -1,22 +1,43 @@
 """How a module takes a sample, learnt from an example so that it can be called on samples of any size."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from annotationlib import Format
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import Sequential
 
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.sample import Sample
+from gcodec.targets.schema import quoted, suggestion
 
 Role = Literal["features", "edges", "batch", "per node", "per edge", "other"]
+INPUTS = ("x", "pos", "edge_index", "batch", "data")
+_OTHER_NAMES = {
+    **dict.fromkeys(("h", "features", "feat", "input", "inputs", "x0", "points", "cloud"), "x"),
+    **dict.fromkeys(("xyz", "coords", "coordinates", "positions"), "pos"),
+    **dict.fromkeys(("edges", "adj_t"), "edge_index"),
+    **dict.fromkeys(("b", "batch_index", "batch_idx"), "batch"),
+    **dict.fromkeys(("graph", "g", "batched_data"), "data"),
+}
 _MOST_EXAMPLES = 4
+
+
+def usual_name(name: str) -> str:
+    """One of `INPUTS`, if people use `name` for that."""
+    return _OTHER_NAMES.get(name, name)
+
+
+def check_inputs(inputs: Sequence[str]) -> None:
+    for name in inputs:
+        if name not in (*INPUTS, "none"):
+            raise GcodecError(f"inputs: unknown input {quoted(name)}; {suggestion(name, (*INPUTS, 'none'))}")
 
 
 @dataclass(frozen=True)
@@ -41,8 +62,11 @@ class Part:
 
 
 class Calling:
-    def __init__(self, model: nn.Module, example: Sequence[Any]) -> None:
+    def __init__(self, model: nn.Module, example: Sequence[Any], inputs: Sequence[str] | None = None) -> None:
+        """`inputs` stand for the names of `forward`'s arguments."""
         self._example, self._names = example, _argument_names(model, len(example))
+        if inputs is not None:
+            self._names = _stated_names(inputs, example)
         self._data = next((argument for argument in example if isinstance(argument, Data)), None)
         named = dict(zip(self._names, example, strict=True)) | (self._data.to_dict() if self._data else {})
         if isinstance(self._data, Batch):
@@ -54,7 +78,7 @@ class Calling:
     def features(self) -> list[str]:
         """In the order of the input's columns. Positions come first, since they are what is normalised."""
         names = [name for name, part in self.parts.items() if part.role == "features"]
-        return sorted(names, key=lambda name: name != "pos")
+        return sorted(names, key=lambda name: usual_name(name) != "pos")
 
     def tensors(self, sample: Sample, features: Sequence[str]) -> dict[str, Tensor]:
         """Each part at the sample's size. `sample.x` has the columns of `features`."""
@@ -116,6 +140,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise GcodecError(f"give a torch.nn.Module, built and with its weights loaded, not a {type(model).__name__}")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise GcodecError("a TorchScript module hides its forward pass; give the Python module that it was made from")
+    if any(x.is_floating_point() and x.itemsize < 4 for x in model.parameters()):
+        raise GcodecError("the module has 16-bit weights, which round too much to compare with; give model.float()")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # type: ignore[arg-type]
@@ -125,7 +151,23 @@ def forward_signature(model: nn.Module) -> inspect.Signature:
     if isinstance(model, Sequential):  # whose own `forward` may take anything
         names = model.signature.param_dict
         return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names])
-    return inspect.signature(model.forward)
+    return signature_of(model.forward)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """An annotation may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
+def _stated_names(inputs: Sequence[str], example: Sequence[Any]) -> list[str]:
+    check_inputs(inputs)
+    if len(inputs) != len(example):
+        raise GcodecError(f"inputs has {len(inputs)} names for the example's {len(example)} arguments")
+    named = dict(zip(inputs, example, strict=True))
+    for name, given in zip(inputs, example, strict=True):
+        if isinstance(given, Tensor) and (name == "none" or named[name] is not given):
+            raise GcodecError(f"inputs: each tensor needs a name of its own, and {quoted(name)} is not one")
+    return list(inputs)
 
 
 def _argument_names(model: nn.Module, count: int) -> list[str]:
@@ -153,7 +195,7 @@ def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Part]:
             "the example has no features; give a float tensor of [nodes, features], or a Data with x or pos. "
             "Turn integer features, such as an embedding's indices, into floats outside the module"
         )
-    first = Part(tensors[min(candidates, key=lambda name: name not in ("pos", "x"))], "features")
+    first = Part(tensors[min(candidates, key=lambda name: usual_name(name) not in ("pos", "x"))], "features")
     lists = [name for name, x in tensors.items() if not x.is_floating_point() and x.dim() == 2 and len(x) == 2]
     edges = min(lists, key=lambda name: name != "edge_index", default=None)
 
@@ -163,7 +205,7 @@ def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Part]:
         if name == edges:
             return "edges"
         if x.shape[:1] == first.rows.shape[:1] and x.dim() and not name.startswith("edge") and first.example.dim() == 2:
-            is_batch = x.dim() == 1 and not x.is_floating_point() and (name == "b" or name.startswith("batch"))
+            is_batch = x.dim() == 1 and not x.is_floating_point() and usual_name(name).startswith("batch")
             return "batch" if is_batch else "per node"
         return "per edge" if edges and x.shape[:1] == tensors[edges].shape[1:] else "other"
 
@@ -177,11 +219,15 @@ def evaluating(model: nn.Module, without: Sequence[str] = ()) -> Iterator[None]:
     kept = [
         (module, name, getattr(module, name)) for module in model.modules() for name in names if hasattr(module, name)
     ]
-    for module, name, _ in kept:
-        setattr(module, name, False if name == "training" else None)
+    was_training = model.training
     try:
+        model.eval()  # which a module may have made do more than set the flag
+        for module, name, _ in kept:
+            if name != "training":
+                setattr(module, name, None)
         with torch.no_grad():
             yield
     finally:
+        model.train(was_training)
         for module, name, value in kept:
             setattr(module, name, value)

@@ -65,7 +65,7 @@ class Comparison:
             how = f"by {difference:.2g} of its largest value" if theirs.size == ours.size else "in shape"
             raise GcodecError(
                 f"{name}: the imported model's output differs {how} on {title}, so it was not kept. The forward pass "
-                "may depend on the sample's size, on random numbers, on earlier calls, or on a view changed in place"
+                "may depend on the sample's size, on random numbers, or on earlier calls"
             )
         self.sizes.add(len(x))
         self.largest_error = max(self.largest_error, difference)

@@ -1,13 +1,11 @@
 """Reads the tensors of a checkpoint, without running any code that it holds."""
 
-import argparse
 import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -16,25 +14,40 @@ from gcodec.runtime.errors import GcodecError
 from gcodec.targets.schema import quoted
 
 _STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
-# Training scripts often save their options and a NumPy score beside the weights. These only hold data.
-_HARMLESS: list[Any] = [
-    *(argparse.Namespace, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType),
-    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
+_MOST_STAND_INS = 16
 _RESAVE = "save the tensors alone, with torch.save(model.state_dict(), FILE)"
+
+
+class _StandIn:
+    """Takes the place of any class or function that a checkpoint names, as its options, paths and NumPy scores do."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """By name, without the prefixes that `DataParallel` and `torch.compile` add."""
     content = _load(path)
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _STATE_KEYS if isinstance(content.get(key), Mapping)), content)
-    if not isinstance(content, Mapping) or not content or not all(isinstance(x, Tensor) for x in content.values()):
-        raise GcodecError(f"{path}: it holds no state dict, at the top or under {', '.join(_STATE_KEYS)}; {_RESAVE}")
+    if isinstance(content, Mapping) and not _is_state(content):
+        inner = {key: value for key, value in content.items() if _is_state(value)}
+        usual = [key for key in _STATE_KEYS if key in inner]
+        if len(inner) > 1 and not usual:
+            keys = ", ".join(quoted(str(key)) for key in list(inner)[:8])
+            raise GcodecError(f"{path}: it holds several state dicts, under {keys}; {_RESAVE}")
+        content = inner[usual[0]] if usual else next(iter(inner.values()), None)
+    if not _is_state(content):
+        raise GcodecError(f"{path}: it holds no state dict, and a pickled module would run code; {_RESAVE}")
     tensors = {str(name).replace("_orig_mod.", ""): tensor for name, tensor in content.items()}
     if all(name.startswith("module.") for name in tensors):
         tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
     return tensors
+
+
+def _is_state(content: object) -> TypeGuard[Mapping[Any, Tensor]]:
+    return isinstance(content, Mapping) and bool(content) and all(isinstance(x, Tensor) for x in content.values())
 
 
 def _load(path: Path) -> object:
@@ -42,24 +55,30 @@ def _load(path: Path) -> object:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise GcodecError(f"{path}: this is a Git LFS pointer, not the checkpoint; run git lfs pull")
-    try:
-        if start[8:9] == b"{":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch passes on whatever its zip reader or unpickler raises
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+    named: list[str] = []
+    while len(named) <= _MOST_STAND_INS:
+        try:
+            if start[8:9] == b"{":
+                return safetensors.torch.load_file(path)
+            with torch.serialization.safe_globals([(_StandIn, name) for name in named]), path.open("rb") as file:
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch passes on whatever its zip reader or unpickler raises
+            is_refusal = isinstance(error, pickle.UnpicklingError)
+            if is_refusal and (found := re.search(r"GLOBAL (\S+)", str(error))):
+                named.append(found[1] if "." in found[1] else f"builtins.{found[1]}")
+                if named.count(named[-1]) == 1:  # torch allows no stand-in for what is in `os` or `sys`
+                    continue
+            if is_refusal and named:
+                break
             raise GcodecError(
-                f"{path}: loading it would run {quoted(found[1])}, so it was not loaded; {_RESAVE}"
+                f"{path}: this is not a whole state dict from torch.save or safetensors; copy it again, or {_RESAVE}"
             ) from None
-        raise GcodecError(
-            f"{path}: this is not a whole state dict from torch.save or safetensors; copy it again, or {_RESAVE}"
-        ) from None
+    raise GcodecError(f"{path}: loading it would run {quoted(named[-1])}, so it was not loaded; {_RESAVE}")
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
     """Every tensor must be used, and every one of the model's given."""
-    tensors, wanted = read_checkpoint(path), model.state_dict().keys()
+    wanted = model.state_dict().keys()
     # A wrapper, such as a Lightning module, puts one more name before them all.
     for prefix in ("model.", "net."):
         if all(name.startswith(prefix) for name in tensors) and not tensors.keys() & wanted:

@@ -4,38 +4,41 @@ import ast
 import importlib
 import inspect
 import itertools
+import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch_geometric.data import Batch, Data
 
 from gcodec.runtime.errors import GcodecError
-from gcodec.search.importing.calling import evaluating, forward_signature, unwrapped
-from gcodec.search.importing.checkpoints import load_weights
+from gcodec.search.importing.calling import (
+    INPUTS,
+    check_inputs,
+    evaluating,
+    forward_signature,
+    signature_of,
+    unwrapped,
+    usual_name,
+)
+from gcodec.search.importing.checkpoints import load_weights, read_checkpoint
 from gcodec.search.importing.knn import supply_knn
 from gcodec.search.layers import normalize
-from gcodec.targets.schema import quoted, suggestion
+from gcodec.targets.schema import quoted
 
-_PARTS = ("x", "pos", "edge_index", "batch", "data")
-_OTHER_NAMES = {
-    **dict.fromkeys(("h", "features", "feat", "input", "inputs", "x0", "points", "cloud"), "x"),
-    "xyz": "pos",
-    "edges": "edge_index",
-    "adj_t": "edge_index",
-    "b": "batch",
-    "batch_index": "batch",
-    **dict.fromkeys(("graph", "g", "batched_data"), "data"),
-}
 _EXAMPLE_NODES = 37
 
 
-def construct(name: str, arguments: Sequence[str], weights: Path | None) -> nn.Module:
+def construct(name: str, arguments: Sequence[str], weights: Path, say: Callable[[str], None]) -> nn.Module:
     """`name` is `package.module:Class` or `file.py:Class`. A function that returns a module serves as a class."""
     supply_knn()
+    tensors = read_checkpoint(weights)  # before any of the user's code runs, since a training script may rewrite it
     maker, positional, keywords = _find(name), [], {}
     for argument in arguments:
         key, has_key, text = argument.partition("=")
@@ -43,19 +46,36 @@ def construct(name: str, arguments: Sequence[str], weights: Path | None) -> nn.M
             keywords[key.strip()] = _literal(text.strip())
         else:
             positional.append(_literal(argument))
-    if weights is None and isinstance(maker, type):
-        raise GcodecError(f"{name} starts with random weights; give the trained ones with --weights FILE")
+    model = _built(name, maker, positional, keywords)
+    load_weights(model, tensors, weights)
+    if not isinstance(maker, nn.Module):  # the weights do not show a wrong k, activation or reduction
+        _say_defaults(list(signature_of(maker).parameters.values())[len(positional) :], keywords, "constructor", say)
+    return model
+
+
+def _say_defaults(
+    parameters: Sequence[inspect.Parameter], given: Container[str], whose: str, say: Callable[[str], None]
+) -> None:
+    left = [
+        f"{x.name}={reprlib.repr(x.default)}" for x in parameters if x.default is not x.empty and x.name not in given
+    ]
+    if left:
+        say(f"Assumed: training too used these defaults of the {whose}: {', '.join(left)}.")
+
+
+def _built(name: str, maker: Any, positional: list[Any], keywords: dict[str, Any]) -> nn.Module:
+    is_built = isinstance(maker, nn.Module)
+    if is_built and (positional or keywords):
+        raise GcodecError(f"{name} is already built, so it takes no --arg")
     try:
-        model = maker if isinstance(maker, nn.Module) and not arguments else maker(*positional, **keywords)
+        model = maker if is_built else maker(*positional, **keywords)
     except Exception as error:
-        fix = "; give each of its arguments as --arg NAME=VALUE" * isinstance(error, TypeError)
+        fix = "; give each of its arguments as --arg NAME=VALUE, or name a function that returns it built"
+        fix *= isinstance(error, TypeError | AttributeError)
         raise GcodecError(f"{name}: building it raised {type(error).__name__}: {error}{fix}") from error
     if not isinstance(model, nn.Module):
         raise GcodecError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module")
-    model = unwrapped(model)
-    if weights is not None:
-        load_weights(model, weights)
-    return model
+    return unwrapped(model)
 
 
 def _literal(text: str) -> Any:
@@ -68,19 +88,8 @@ def _literal(text: str) -> Any:
 
 def _find(name: str) -> Any:
     place, _, attribute = name.rpartition(":")
-    folder = Path.cwd()
-    if place.endswith(".py"):
-        if not Path(place).is_file():
-            raise GcodecError(f"there is no file {place}")
-        folder, place = Path(place).resolve().parent, Path(place).stem
-    sys.path[:0] = [str(folder), str(Path.cwd())]
-    try:
-        module = importlib.import_module(place)
-    except (Exception, SystemExit) as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}.")
-        fix = "give its file, as path/to/file.py:Class" if is_absent else "put any training under a __main__ guard"
-        fix = "install it" if isinstance(error, ModuleNotFoundError) and not is_absent else fix
-        raise GcodecError(f"importing {place} raised {type(error).__name__}: {error}; {fix}") from error
+    sys.path.insert(0, str(Path.cwd()))
+    module = _import_file(Path(place)) if place.endswith(".py") else _import(place)
     if not hasattr(module, attribute):
         own = [key for key, value in vars(module).items() if callable(value) and inspect.getmodule(value) is module]
         found = getattr(module, "__file__", None) or place
@@ -88,48 +97,95 @@ def _find(name: str) -> Any:
     return getattr(module, attribute)
 
 
+def _import_file(path: Path) -> ModuleType:
+    """As part of its package, if it has one, so that its relative imports work."""
+    if not path.is_file():
+        raise GcodecError(f"there is no file {path}")
+    file = path.resolve()
+    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
+    names = [*(folder.name for folder in reversed(packages)), file.stem]
+    if not any("." in name for name in names):
+        sys.path[:0] = [str(file.parents[len(packages)]), str(file.parent)]
+        module = _import(".".join(names))
+        if Path(getattr(module, "__file__", None) or "").resolve() == file:
+            return module
+    raise GcodecError(f"{path}: Python cannot import it as {'.'.join(names)}, which means another module; rename it")
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        fault = "it parsed the command line, or exited" if isinstance(error, SystemExit) else f"{error}"
+        match error:
+            case ModuleNotFoundError() if f"{name}.".startswith(f"{error.name}."):
+                fix = "; give its file, as path/to/file.py:Class"
+            case ModuleNotFoundError():
+                fix = "; install it"
+            case ImportError() | SyntaxError():
+                fix = ""
+            case _:
+                fix = '; keep options, data and training under `if __name__ == "__main__":`'
+        tops = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        line = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in tops[:1])
+        raise GcodecError(f"importing {name} raised {type(error).__name__}{line}: {fault}{fix}") from error
+
+
 def find_example(
-    model: nn.Module, inputs: Sequence[str] | None, features: int | None, nodes: int | None, normalization: Any
+    model: nn.Module,
+    inputs: Sequence[str] | None,
+    features: int | None,
+    nodes: int | None,
+    normalization: Any,
+    say: Callable[[str], None],
 ) -> list[Any]:
     """`inputs` says what each argument of `forward` is. The features' width is the first that the module takes."""
-    roles = _roles(model, inputs)
+    roles = _roles(model, inputs, say)
     nodes = max(min(_EXAMPLE_NODES, nodes or _EXAMPLE_NODES), 1)
-    failures = []
+    paths, failures = {module: path for path, module in model.named_modules()}, []
+    entered: list[nn.Module] = []
     for width, layout in itertools.product([features] if features else _widths(model), range(3)):
         if layout and sum(isinstance(role, str) for role in roles) > 1:
             continue
         parts = _example_parts(roles, nodes if not layout else max(nodes, width + 1), width, layout, normalization)
         example = [parts[role] if isinstance(role, str) else role[0] for role in roles]
+        entered[:] = [model]
         try:
-            with evaluating(model):
+            with evaluating(model), register_module_forward_pre_hook(lambda module, _: entered.append(module)):
                 model(*(part.clone() if isinstance(part, Tensor | Data) else part for part in example))
-            return example
+        except ImportError:  # of an operator, which the trace will name
+            pass
         except Exception as error:
-            failures.append(f"with {width} features, it raised {type(error).__name__}: {error}")
+            last = paths.get(entered[-1]) and f" after entering {paths[entered[-1]]} ({type(entered[-1]).__name__})"
+            failures.append(
+                (len(entered), f"with {width} features{last or ''}, it raised {type(error).__name__}: {error}")
+            )
+            continue
+        return example
+    _, furthest = max(failures, key=lambda failure: failure[0])
     raise GcodecError(
-        f"{type(model).__name__} takes none of the examples tried; {failures[0]}. State --features and --inputs, or "
-        "call from_pyg with an example of your own"
+        f"{type(model).__name__} takes none of the examples tried, which have only float node features and edges; "
+        f"{furthest}. State --features and --inputs, or call from_pyg with an example of your own"
     )
 
 
-def _roles(model: nn.Module, inputs: Sequence[str] | None) -> list[str | tuple[Any]]:
-    """For each positional argument, one of `_PARTS`, or the value to pass."""
+def _roles(model: nn.Module, inputs: Sequence[str] | None, say: Callable[[str], None]) -> list[str | tuple[Any]]:
+    """For each positional argument, one of `INPUTS`, or the value to pass."""
     if inputs is not None:
-        for name in inputs:
-            if name not in (*_PARTS, "none"):
-                raise GcodecError(f"--inputs: unknown input {quoted(name)}; {suggestion(name, (*_PARTS, 'none'))}")
+        check_inputs(inputs)
         return [(None,) if name == "none" else name for name in inputs]
     parameters = forward_signature(model).parameters
     positional = [x for x in parameters.values() if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     roles: list[str | tuple[Any]] = []
     for parameter in positional:
-        role = _OTHER_NAMES.get(parameter.name, parameter.name)
-        if role not in _PARTS and parameter.default is parameter.empty:
+        role = usual_name(parameter.name)
+        if role not in INPUTS and parameter.default is parameter.empty:
             raise GcodecError(
                 f"{type(model).__name__}: forward takes {quoted(parameter.name)}; say what its arguments are, in "
-                f"order, with --inputs and the words {', '.join(_PARTS)} and none. A model has no other inputs"
+                f"order, with --inputs and the words {', '.join(INPUTS)} and none. A model has no other inputs"
             )
-        roles.append(role if role in _PARTS else (parameter.default,))
+        roles.append(role if role in INPUTS else (parameter.default,))
+    _say_defaults([x for x in parameters.values() if usual_name(x.name) not in INPUTS], (), "forward pass", say)
     return ["data"] if roles == ["batch"] else roles
 
 
@@ -155,5 +211,7 @@ def _example_parts(roles: Sequence[Any], nodes: int, width: int, layout: int, no
     targets = torch.arange(nodes)
     parts = {"x": features(width), "pos": features(3 if has_x else width), "batch": torch.zeros_like(targets)}
     parts["edge_index"] = torch.stack([targets.roll(1), targets])
-    data = Data(x=parts["x"], pos=parts["pos"], edge_index=parts["edge_index"])
+    # A module that reads these must be refused. Given none, it would run unweighted, as another model.
+    weights = {name: torch.ones(nodes) for name in ("edge_attr", "edge_weight")}
+    data = Data(x=parts["x"], pos=parts["pos"], edge_index=parts["edge_index"], **weights)
     return {**parts, "data": Batch.from_data_list([data]) if "data" in roles and not layout else None}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gcodec.compiler.arch import parse_architecture
+from gcodec.compiler.bundle.install import install
 from gcodec.compiler.frontend import weight_shapes
 from gcodec.compiler.ops import Array
 from gcodec.compiler.source import Source
@@ -27,8 +28,12 @@ class Imported:
         return cls(Source(architecture, {name: checked_tensor(name, weights[name]) for name in shapes}, trained=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the architecture to `path`, a JSON file, and the weights beside it as `<stem>.safetensors`."""
-        self.source.save(Path(path))
+        """Writes the architecture to `path`, a JSON file, and the weights beside it as `<stem>.safetensors`.
+
+        It replaces an earlier import's files and no others, so neither a checkpoint nor a trained model can be lost.
+        """
+        path = Path(path)
+        install(path.parent, self.source.saved_files(path), ledger=f".{path.stem}.imported.txt")
 
 
 def _stated(keys: Mapping[str, Any]) -> dict[str, Any]:

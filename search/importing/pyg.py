@@ -16,7 +16,7 @@ from gcodec.compiler.ir import Graph, Node
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.inputs.preparer import Preparer
 from gcodec.runtime.sample import Sample
-from gcodec.search.importing.calling import Calling, unwrapped
+from gcodec.search.importing.calling import Calling, unwrapped, usual_name
 from gcodec.search.importing.checking import Comparison
 from gcodec.search.importing.imported import Imported
 from gcodec.search.importing.knn import supply_knn
@@ -43,16 +43,18 @@ def from_pyg(
     fields: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     name: str | None = None,
+    inputs: Sequence[str] | None = None,
     check_on: Sequence[str | os.PathLike[str]] = (),
     say: Callable[[str], None] = print,
 ) -> Imported:
     """The model that `model(*example_inputs)` computes in eval mode, checked against it. `model` is left as it was.
 
-    The keywords are those of `arch.json`. A model of points must be given `normalize` and `nodes`. `check_on` names
-    input files to compare the two on, besides the example and fresh samples.
+    The keywords are those of `arch.json`. A model of points must be given `normalize` and `nodes`. `inputs` says what
+    each argument is, where its name does not. `check_on` names input files to compare the two on, besides the example
+    and fresh samples.
     """
     model = unwrapped(model)
-    calling = Calling(model, example_inputs)
+    calling = Calling(model, example_inputs, inputs)
     traced = trace(model, calling)
     features, graph = _with_one_input(traced, calling)
     graph = simplify(graph, traced.nodes)
@@ -67,6 +69,13 @@ def from_pyg(
         raise GcodecError(
             "a module does not show how its points were prepared; state normalize (none, unit_sphere, or unit_cube "
             "for PyG's NormalizeScale) and nodes (how many points it was trained on)"
+        )
+    columns = ", then ".join(f"{name} ({calling.parts[name].width})" for name in features)
+    starts_with_positions = usual_name(features[0]) == "pos" and calling.parts[features[0]].width >= 3
+    if normalize not in (None, "none") and len(features) > 1 and not starts_with_positions:
+        raise GcodecError(
+            f"{normalize} moves the first three columns, and these are {columns}; mark the 3-D positions as pos with "
+            "inputs, or state normalize none and prepare the points yourself"
         )
     spec: dict[str, Any] = {"kind": "graph" if is_graph else "points", "features": graph.input.features}
     spec |= {"nodes": nodes, "edges": edges, "normalize": normalize, "up": up, "fields": fields and list(fields)}
@@ -93,7 +102,6 @@ def from_pyg(
         comparison.on(sample if is_graph else Sample(sample.x[:_MOST_EXAMPLE_POINTS]), str(path))
     comparison.on_fresh_samples()
 
-    columns = ", then ".join(f"{name} ({calling.parts[name].width})" for name in features)
     bounds = f"a graph of up to {nodes:,} nodes and {edges:,} edges" if is_graph else f"up to {nodes:,} points"
     say(f"Input: {bounds}. Columns: {columns}. Normalisation: {normalize or 'none'}.")
     sizes = ", ".join(f"{size:,}" for size in sorted(comparison.sizes))

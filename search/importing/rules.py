@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from gcodec.search.importing.values import (
     GcnWeights,
     NotLoops,
     Pairs,
+    Stacked,
     Unsupported,
     Value,
 )
@@ -62,16 +64,29 @@ def _dropout(call: Call, input: Tensor, p: float = 0.5, training: bool = True, i
 
 
 @_rule("linear")
-def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Value:
+def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Node:
     matrix = np.atleast_2d(call.fixed(weight))
     return call.nodes(ops.Linear(matrix, call.fixed(bias, width=len(matrix))), call.channels(input, -1))
 
 
 @_rule("matmul", "mm")
-def _matmul(call: Call, input: Tensor, other: Tensor) -> Value:
-    if call.value(other) or other.dim() > 2:
-        raise Unsupported("multiplies by a matrix that is computed from the input, or that mixes nodes")
+def _matmul(call: Call, input: Tensor, other: Tensor) -> Node:
+    if call.value(other):
+        raise Unsupported(
+            "multiplies by a matrix that is computed from the input, as attention and a hand-written kNN do; a "
+            "checkpoint of DGCNN's authors needs no module, only --layout dgcnn"
+        )
+    if other.dim() > 2:
+        raise Unsupported("multiplies by several matrices at once")
     return _linear(call, input, other.t())
+
+
+@_rule("addmm")
+def _add_product(call: Call, input: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Value:
+    product = _matmul(call, mat1, mat2)
+    if not call.value(input):
+        return call.scaled(product, alpha, beta * call.per_channel(input))
+    return _sum(call, call.scaled(call.features(input), beta), call.scaled(product, alpha))
 
 
 @_rule("conv1d", "conv2d")
@@ -123,6 +138,16 @@ def _normalize(call: Call, input: Tensor, p: float = 2, dim: int = 1, eps: float
 def _softmax(call: Call, input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Value:
     x = call.channels(input, int(input.dim() not in (0, 1, 3)) if dim is None else dim)
     return _row_norm(call, ops.RowNorm("softmax" if call.name == "softmax" else "log_softmax"), x)
+
+
+@_rule("exp", "log")
+def _other_softmax(call: Call, input: Tensor) -> Value:
+    match call.name, call.features(input):
+        case "exp", Node(op=ops.RowNorm("log_softmax"), inputs=[x]):
+            return call.nodes(ops.RowNorm("softmax"), x)
+        case "log", Node(op=ops.RowNorm("softmax"), inputs=[x]):
+            return call.nodes(ops.RowNorm("log_softmax"), x)
+    raise Unsupported(f"calls {call.name}, which is supported only between a softmax and its logarithm")
 
 
 def _row_norm(call: Call, op: ops.RowNorm, x: Node) -> Node:
@@ -189,10 +214,26 @@ def _add(call: Call, input: Any, other: Any, alpha: float = 1) -> Value:
         return call.scaled(call.features(other), factor, call.per_channel(input))
     if not call.value(other):
         return call.scaled(call.features(input), 1, factor * call.per_channel(other))
-    terms = call.alike([call.features(input), call.scaled(call.features(other), factor)])
+    return _sum(call, call.features(input), call.scaled(call.features(other), factor))
+
+
+def _sum(call: Call, first: Node, second: Node) -> Node:
+    terms = call.alike([first, second])
     if terms[0].type != terms[1].type:
         raise Unsupported("adds values of different widths, or an edge's to a whole graph's")
     return call.nodes(ops.Add(), *terms)
+
+
+def _extreme(call: Call, reduction: Reduction, a: Node, b: Node) -> Node:
+    """max(a, b) is a + relu(b - a), and min(a, b) is a - relu(a - b)."""
+    sign = 1 if reduction == "max" else -1
+    excess = call.nodes(ops.Activation("relu"), _sum(call, call.scaled(a, -sign), call.scaled(b, sign)))
+    return _sum(call, a, call.scaled(excess, sign))
+
+
+@_rule("maximum", "minimum")
+def _pairwise_extreme(call: Call, input: Tensor, other: Tensor) -> Value:
+    return _extreme(call, _REDUCTIONS[call.name[:3]], call.features(input), call.features(other))
 
 
 @_rule("mul", "rmul", "imul")
@@ -219,20 +260,44 @@ def _negate(call: Call, input: Tensor) -> Value:
 
 @_rule("cat", "concat", "concatenate")
 def _concatenate(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Value:
+    match [call.value(tensor) for tensor in tensors]:
+        case [Pairs(graph=Node(op=ops.Knn(k, False)) as graph, rows=rows), None]:
+            if tensors[1].tolist() == [list(range(call.node_count))] * 2:
+                return Pairs(call.nodes(ops.Knn(k + 1, True), *graph.inputs), rows)
+    if any(isinstance(call.value(tensor), Pairs | Ends) for tensor in tensors):
+        raise Unsupported("adds edges to a graph, as add_self_loops does; only a kNN can be given loops")
     return call.nodes(ops.Concat(), *(call.channels(tensor, dim) for tensor in tensors))
+
+
+@_rule("hstack")
+def _side_by_side(call: Call, tensors: Sequence[Tensor]) -> Value:
+    return _concatenate(call, tensors, int(tensors[0].dim() > 1))
+
+
+@_rule("stack")
+def _stack(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Value:
+    return Stacked(tuple(map(call.features, tensors)), dim % call.result.dim())
 
 
 @_rule("sum", "mean", "max", "min", "amax", "amin")
 def _reduce(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> list[Value]:
-    x, reduction = call.features(input), _REDUCTIONS[call.name]
-    if dim is None or isinstance(dim, Tensor):
+    value, reduction = call.value(input), _REDUCTIONS[call.name]
+    if dim is None:
         raise Unsupported(f"calls {call.name} without a dim")
+    if isinstance(dim, Tensor):
+        return [_pairwise_extreme(call, input, dim)]
+    if isinstance(value, Stacked) and dim in (value.axis, value.axis - input.dim()):
+        if reduction in ("max", "min"):
+            return [reduce(partial(_extreme, call, reduction), value.layers)]
+        total = reduce(partial(_sum, call), value.layers)
+        return [call.scaled(total, 1 / len(value.layers) if reduction == "mean" else 1)]
+    x = call.features(input)
     axes = [axis for axis in ([dim] if isinstance(dim, int) else dim) if input.shape[axis] > 1]
     if not axes:
         return [x]
     if len(axes) == 1 and call.is_rows(input, axes[0]) and x.type.kind is Kind.NODE:
         return [call.nodes(ops.Pool((reduction,)), x)]
-    raise Unsupported(f"takes the {reduction} over channels or edges, where a pool is over the nodes")
+    raise Unsupported(f"takes a {reduction} over channels or edges, as attention and some norms do, not over the nodes")
 
 
 @_rule("adaptive_max_pool1d", "adaptive_avg_pool1d", "max_pool1d", "avg_pool1d")
@@ -268,9 +333,15 @@ def _rearrange(call: Call, input: Tensor, *arguments: Any, **keywords: Any) -> V
     match value, indices:
         case Pairs(graph=Node(op=ops.Knn(k, True)) as graph), [NotLoops(masked)] if masked is graph and k > 1:
             return Pairs(call.nodes(ops.Knn(k - 1, False), *graph.inputs), value.rows)
+        case Pairs(graph=Node(op=ops.Knn(_, False)) as graph), [NotLoops(masked)] if masked is graph:
+            return value
+        case _, [NotLoops()]:
+            raise Unsupported(
+                "drops a graph's loops, as attention layers and remove_self_loops do; only a kNN's can go"
+            )
         case GcnWeights(), [] if call.result.numel() == input.numel():
             return value
-        case Pairs() | Node(), [] | [Ends()]:
+        case Pairs() | Node() | Stacked(), [] | [Ends()]:
             pass
         case _:
             raise Unsupported("picks or reorders nodes or edges by their values")

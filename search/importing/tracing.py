@@ -33,6 +33,10 @@ SUPPORTED = (
     "convolutions; batch norm, layer norm and dropout; the usual activations; concatenation and residuals; global "
     "pools; softmax. docs/importing.md has the whole list."
 )
+_INSTEAD = {
+    "per node": "If it is the batch vector, say so with inputs.",
+    "per edge": "If training had None there, pass None too, with --inputs or in from_pyg's example.",
+}
 _NODE_COUNTS = (211, 223, 227, 229, 233)
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
 _READS_VALUES |= {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
@@ -83,7 +87,8 @@ class _Tracer(TorchFunctionMode):
         inputs = {name: self.nodes(ops.Input(width, "none")) for name, width in widths.items()}
         for name, part in calling.parts.items():
             value: Value = inputs.get(name) or Refused(
-                f"{type(self.model).__name__}: it reads {name}, but a model's input is only node features and edges."
+                f"{type(self.model).__name__}: it reads {name}, but a model's input is only node features and edges. "
+                + _INSTEAD.get(part.role, "Make it a buffer of the module, if it is fixed.")
             )
             if part.role == "edges":
                 value = Pairs(self.nodes(ops.InputEdges()), ("source", "target"))
@@ -98,10 +103,12 @@ class _Tracer(TorchFunctionMode):
         except (GcodecError, _Ambiguous):
             raise
         except Exception as error:
-            raise GcodecError(
-                f"{self.place(traceback.extract_tb(error.__traceback__))}: it fails on a sample of {self.node_count} "
-                f"nodes, with {type(error).__name__}: {error}. A model must take any number of nodes. {SUPPORTED}"
-            ) from error
+            place, fault = self.place(traceback.extract_tb(error.__traceback__)), f"{type(error).__name__}: {error}"
+            if isinstance(error, ImportError) and "pyg-lib" in fault:
+                reason = f"uses an operator that is not supported, even with pyg-lib installed ({error})"
+            else:
+                reason = f"fails on a sample of {self.node_count} nodes, with {fault}. A model must take any number"
+            raise GcodecError(f"{place}: it {reason}. {SUPPORTED}") from error
         return self.finished(output, inputs)
 
     def finished(self, output: Any, inputs: dict[str, Node]) -> Trace:
@@ -141,8 +148,18 @@ class _Tracer(TorchFunctionMode):
             refused = [value for value in values if isinstance(value, Refused)]
             call = Call(func, name, result, self.value, self.nodes, self.node_count)
             made = refused[:1] * len(outputs) or self.apply(call, given, kwargs, outputs)
-            self.known.update({id(tensor): (tensor, value) for tensor, value in zip(outputs, made, strict=True)})
+            for tensor, value in zip(outputs, made, strict=True):
+                self.record(tensor, value)
         return result
+
+    def record(self, tensor: Tensor, value: Value) -> None:
+        """A tensor that changes in place takes its views with it, so what is known of those no longer holds."""
+        if (before := self.value(tensor)) and before is not value and tensor.layout == torch.strided:
+            storage, stale = tensor.untyped_storage().data_ptr(), self.refusal("changes a view of a tensor in place")
+            for key, (other, _) in self.known.items():
+                if other.layout == torch.strided and other.untyped_storage().data_ptr() == storage:
+                    self.known[key] = other, stale
+        self.known[id(tensor)] = tensor, value
 
     def apply(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any], outputs: list[Tensor]) -> list[Value]:
         kwargs = {"dim" if key == "axis" else key: argument for key, argument in kwargs.items()}

@@ -50,7 +50,15 @@ class GcnWeights:
     graph: Node
 
 
-Value = Node | Pairs | Ends | NotLoops | GcnWeights | Refused
+@dataclass(frozen=True)
+class Stacked:
+    """Features of one shape along a new axis, over which they can be reduced."""
+
+    layers: tuple[Node, ...]
+    axis: int
+
+
+Value = Node | Stacked | Pairs | Ends | NotLoops | GcnWeights | Refused
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -40,30 +41,37 @@ def state():
     return tensors
 
 
+class Trap:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
 def prefixed(tensors, prefix):
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def test_checkpoints_as_they_are_saved_give_one_model(state, tmp_path):
-    extras = {"epoch": 3, "accuracy": np.float64(0.9), "args": argparse.Namespace(rate=0.1)}
+    extras = {"epoch": 3, "accuracy": np.float64(0.9), "args": argparse.Namespace(data=tmp_path)}
+    torch.save({"gnn": state, "confusion": np.eye(2), "trap": Trap(shutil.copy, "gin.pt", "ran")}, "own.pt")
     torch.save({"model_state_dict": prefixed(state, "module."), **extras}, "parallel.pth")
     torch.save({"state_dict": prefixed(state, "model._orig_mod.")}, "lightning.ckpt")
     torch.save(state, "old.t7", _use_new_zipfile_serialization=False)
     safetensors.torch.save_file(state, "safe.bin")
     digests = set()
-    for file in ("gin.pt", "parallel.pth", "lightning.ckpt", "old.t7", "safe.bin"):
+    for file in ("gin.pt", "parallel.pth", "lightning.ckpt", "old.t7", "safe.bin", "own.pt"):
         printed = succeeds("import", *GIN, "--edges", 99, "--weights", file)
         digests.add(read_source(tmp_path / "imported/Gin/arch.json").digest)
     assert len(digests) == 1 and "60 nodes and 99 edges. Columns: x (5)" in printed
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
+    assert "defaults of the constructor: classes=2." in printed and not (tmp_path / "ran").exists()
 
 
 def test_bad_checkpoints_are_named_and_run_no_code(state, tmp_path):
-    torch.save({"state_dict": state, "extra": Trap()}, "trap.pt")
+    torch.save({"state_dict": state, "extra": Trap(os.mkdir, "ran")}, "trap.pt")
+    torch.save(Trap(exec, "import os; os.mkdir('ran')"), "exec.pt")
+    torch.save({"student": state, "teacher": state}, "two.pt")
     torch.save(pyg_models.PointNet().head, "module.pt")
     torch.save([1, 2], "list.pt")
     torch.save({**state, "head.lins.1.bias": torch.tensor([0, torch.nan])}, "nan.pt")
@@ -71,6 +79,7 @@ def test_bad_checkpoints_are_named_and_run_no_code(state, tmp_path):
     (tmp_path / "empty.pt").touch()
     (tmp_path / "lfs.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
     messages = {"trap": "mkdir", "module": "state_dict()", "list": "no state dict", "nan": "NaN", "cut": "not a whole"}
+    messages |= {"exec": "no state dict", "two": 'under "student", "teacher"'}
     for name, message in (messages | {"empty": "not a whole", "lfs": "git lfs pull", "none": "No such file"}).items():
         assert message in fails("import", *GIN, "--weights", f"{name}.pt")
     assert not (tmp_path / "ran").exists() and not (tmp_path / "imported").exists()
@@ -81,19 +90,19 @@ def test_mistakes_in_the_command_are_named(state, tmp_path):
     weights, gin = ("--weights", "gin.pt"), (*GIN, "--edges", 99)
     for arguments, message in [
         (("gin.pt",), "--layout dgcnn"),
-        (GIN, "--weights FILE"),
+        (("benchmarks.pyg_models:jumping_graph_conv",), "--weights FILE"),
         (("benchmarks.pyg_models:Ginn", *weights), "it defines DgcnnClassifier, "),
         (("absent:Net", *weights), "path/to/file.py:Class"),
         (("absent.py:Net", *weights), "no file absent.py"),
         ((*GIN, "--arg", "depth=2", *weights), "--arg NAME=VALUE"),
         ((*GIN, "--arg", "classes=3", *weights), "size mismatch for head.lins.1.weight"),
-        ((*GIN, *weights, "--features", 4), "with 4 features, it raised RuntimeError"),
+        ((*GIN, *weights, "--features", 4), "4 features after entering convs.0.nn.lins.0 (Linear), it raised"),
         ((*GIN, *weights, "--inputs", "x,edge_idx"), 'did you mean "edge_index"'),
         ((*GIN, *weights, "--k", 4), "--k does not apply"),
         ((*GIN, *weights, "--normalize", "sphere"), 'did you mean "unit_sphere"'),
         ((*gin, *weights, "--labels", "a,b,c"), "3 for 2 outputs"),
         ((*gin, *weights, "--check-on", "gin.pt"), "gin.pt"),
-        ((*gin, "--weights", "gin.safetensors", "-o", "gin.json"), "would replace gin.safetensors"),
+        ((*gin, "--weights", "gin.safetensors", "-o", "gin.json"), "gin.safetensors is in the way"),
     ]:
         assert message in fails("import", *arguments)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gin.pt", "gin.safetensors"]
@@ -110,25 +119,38 @@ def test_the_example_is_found_from_the_module(name, columns):
 
 
 def test_a_file_with_a_lazy_layer_and_its_own_argument_names(tmp_path):
-    (tmp_path / "code").mkdir()
-    (tmp_path / "code/lazy_net.py").write_text(
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/__init__.py").write_text("OUTPUTS = 2\n")
+    (tmp_path / "models/lazy_net.py").write_text(
         "import torch, torch_geometric.nn as gnn\n"
+        "from . import OUTPUTS\n"
         "class Net(torch.nn.Module):\n"
-        "    def __init__(self, how):\n"
+        "    def __init__(self, how: NeverImported):\n"
         "        super().__init__()\n"
-        "        self.conv = gnn.SAGEConv(-1, 2, how)\n"
-        "    def forward(self, links, rows):\n"
+        "        self.conv = gnn.SAGEConv(-1, OUTPUTS, how)\n"
+        "    def forward(self, links: NeverImported, rows):\n"
         "        return self.conv(rows, links)\n"
     )
     shapes = {"lin_l.weight": (2, 9), "lin_l.bias": (2,), "lin_r.weight": (2, 9)}
     torch.save({f"conv.{name}": torch.randn(shape) for name, shape in shapes.items()}, "net.pt")
     np.savez("graph.npz", x=uniform(11, 9), edge_index=[[0, 1], [1, 2]])
     (tmp_path / "labels.txt").write_bytes("\ufeffcafé, black\r\n\r\n tea \r\n".encode())
-    command = "import", "code/lazy_net.py:Net", "--arg", "max", "--weights", "net.pt", "--nodes", 50, "--edges", 99
+    command = "import", "models/lazy_net.py:Net", "--arg", "max", "--weights", "net.pt", "--nodes", 50, "--edges", 99
     assert 'forward takes "links"' in fails(*command)
     printed = succeeds(*command, "--inputs", "edge_index, x", "--check-on", "graph.npz", "--labels", "labels.txt")
     assert " 11, " in printed
     assert read_source(tmp_path / "imported/Net/arch.json").architecture.labels == ["café, black", "tea"]
+
+
+def test_edge_weights_of_a_data_are_not_dropped(tmp_path):
+    (tmp_path / "weighted.py").write_text(
+        "from torch_geometric.nn import GraphConv\n"
+        "class Net(GraphConv):\n"
+        "    def forward(self, data):\n"
+        "        return super().forward(data.x, data.edge_index, data.edge_weight)\n"
+    )
+    torch.save(pyg_models.GraphConv(3, 2).state_dict(), "net.pt")
+    assert "it reads edge_weight" in fails("import", "weighted:Net", "--arg", 3, "--arg", 2, "--weights", "net.pt")
 
 
 class DenseDgcnn(nn.Module):

@@ -74,7 +74,7 @@ def test_users_models_go_from_module_to_split_bundle(name, tmp_path):
     source = read_source(tmp_path / "arch.json")
     arguments, sample = make(23)
     assert_same(model, source, arguments, *sample)
-    if name not in ("DgcnnSegmenter", "Gin", "GraphSage", "Gcn"):  # the benchmark compiles them all
+    if name not in ("DgcnnSegmenter", "Gin", "Gcn"):  # the benchmark compiles them all
         return
     with load(build(cut_in_half(source), tmp_path / "bundle")) as bundle, torch.no_grad():
         for arguments, sample in map(make, (9, 47)):
@@ -123,6 +123,7 @@ LAYERS = {
     "EdgeConv ending in a norm": lambda: gnn.EdgeConv(pyg_models.block(12, 5)),
     "EdgeConv with no layers": lambda: gnn.EdgeConv(nn.Identity()),
     "GIN": lambda: gnn.GIN(6, 8, 2, 3, jk="cat", norm="batch_norm"),
+    "GCN with the largest of its layers": lambda: gnn.GCN(6, 4, 3, jk="max"),
     "GraphSAGE": lambda: gnn.GraphSAGE(6, 8, 2, norm="layer_norm", norm_kwargs={"mode": "node", "eps": 1e-3}),
 }
 ACTIVATIONS = [
@@ -145,6 +146,17 @@ MODULES = {
         lambda m, x, e, b: m.a(x, gnn.knn_graph(x, 3, flow="target_to_source")),
         a=gnn.GraphConv(6, 2, flow="target_to_source"),
     ),
+    **{
+        f"PointNetConv, which adds loops, loop={loop}": lambda loop=loop: Module(
+            lambda m, x, e, b: m.a(x, x[:, :3], gnn.knn_graph(x[:, :3], 4, b, loop)), a=gnn.PointNetConv(mlp(9, 4))
+        )
+        for loop in (False, True)
+    },
+    "a stack": lambda: Module(lambda m, x, e, b: torch.stack([x, m.a(x), x.tanh()], 1).mean(1), a=mlp(6, 6)),
+    "the lesser of two": lambda: Module(
+        lambda m, x, e, b: torch.min(x, torch.addmm(x, x, m.a.weight)), a=nn.Linear(6, 6)
+    ),
+    "between softmaxes": lambda: Module(lambda m, x, e, b: torch.hstack([x.softmax(1).log(), x.log_softmax(1).exp()])),
     "a value read twice": lambda: Module(lambda m, x, e, b: (h := m.a(x)) + m.b(h).tanh(), a=mlp(6, 6), b=mlp(6, 6)),
     "centring": lambda: Module(lambda m, x, e, b: 1 - (x - x.mean(0)) / torch.arange(1, 7)),
     "columns": lambda: Module(lambda m, x, e, b: torch.cat([*x.chunk(2, dim=1)[::-1], x[:, 2].unsqueeze(-1)], -1)),
@@ -205,11 +217,15 @@ REFUSED = [
     (Module(lambda m, x, e, b: (x, x)), "returns a tuple"),
     (Module(lambda m, x, e, b: x.view(20, 6)), "fails on a sample of 211 nodes"),
     (Module(lambda m, x, e, b: m.a(m.a(x, gnn.knn_graph(x, 2)), e), a=gnn.GraphConv(6, 6)), "cannot go back"),
+    (Module(stale_view), "changes a view of a tensor in place"),
+    (Module(lambda m, x, e, b: m.a(x, x, e), a=gnn.PointNetConv()), "drops a graph's loops"),
+    (Module(lambda m, x, e, b: x[gnn.fps(x, b)]), "not supported"),
+    (Module(lambda m, x, e, b: x @ x.T), "--layout dgcnn"),
+    (Module(lambda m, x, e, b: x.exp()), "calls exp"),
     # Only the comparison can see these.
     (Module(lambda m, x, e, b: x.sum(0) / len(x)), "differs by .* on the example"),
     (Module(lambda m, x, e, b: x if len(x) > 10 else -x), "differs by .* on a fresh sample of 1 node,"),
     (Module(lambda m, x, e, b: x + torch.rand(6)), "differs by"),
-    (Module(stale_view), "differs by"),
 ]
 
 
@@ -247,6 +263,18 @@ def test_points_need_their_preparation_stated():
     with pytest.warns(UserWarning, match="not normalised to unit_cube"):
         spec = imported(model, *example, normalize="unit_cube", up="z").architecture.input
     assert (spec.nodes, spec.normalize, spec.up) == (70, "unit_cube", "z")
+
+
+def test_only_positions_are_normalised():
+    class Net(nn.Module):
+        def forward(self, colours, places):
+            return torch.cat([colours, 2 * places], dim=1)
+
+    example = torch.rand(9, 3), torch.tensor([[1.0, 0, 0], [-1, 0, 0], [0, 0, 0]] * 3)
+    with pytest.raises(GcodecError, match=r"these are colours \(3\), then places \(3\); mark"):
+        imported(Net(), *example, normalize="unit_cube")
+    source = imported(Net(), *example, normalize="unit_cube", inputs=["x", "pos"])
+    assert_same(Net(), source, example, torch.cat([example[1] * 5 + 1, example[0]], dim=1))
 
 
 def test_graph_bounds_are_printed_and_other_attributes_must_be_unread(capsys):
