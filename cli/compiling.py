@@ -43,6 +43,8 @@ def compile_(
 ) -> None:
     """Compile an architecture or a zoo into a bundle."""
     from gcodec.cli import show, show_costs
+    from gcodec.compiler.costs.cuts import lossy_codecs
+    from gcodec.compiler.costs.mapping import Mapped, score
     from gcodec.compiler.costs.system import CostsFolder
     from gcodec.compiler.source import read_source
     from gcodec.compiler.zoo import is_zoo
@@ -70,13 +72,19 @@ def compile_(
     lossy = Lossy.parse(allow_codecs, data, max_accuracy_loss / 100) if allow_codecs and data else None
     known = CostsFolder(device, edge, costs)
     source, ranker = read_source(architecture), open_ranker(known, nodes)
+    ranker.system.weights = source.weights
     conditions, link = systems.link_conditions(ranker.system, bandwidth, rtt)
-    best = place(source, ranker, conditions, objective or "latency", keep_input_local, lossy, show.line)
-    written = ranker.expect(source.architecture, conditions)
+    setting, goal = f"{systems.size_words(source.architecture, nodes)}, at {link}", objective or "latency"
+    leaks = keep_input_local and sends_input(source)
+    if leaks and not objective:
+        raise GcodecError(f"{architecture}: its cuts send the raw input; add --map latency to move them")
+    best = place(source, ranker, conditions, goal, keep_input_local, lossy, show.line)
+    written = Mapped(source.architecture, ranker.expect(source.architecture, conditions))
+    # A predictor chooses from a shortlist, which need not hold the file's own cuts.
+    if not (leaks or lossy_codecs(source.architecture)) and score(written.expected, goal) < score(best.expected, goal):
+        best = written
     if objective:
         source = replace(source, architecture=best.architecture)
-    elif keep_input_local and sends_input(source):
-        raise GcodecError(f"{architecture}: its cuts send the raw input; add --map latency to move them")
     folder = output or Path("build", file_name(source.name))
     if calibrate:
         from gcodec.search.quantizing import in_int8
@@ -89,7 +97,7 @@ def compile_(
     compile_bundle(source, *targets, folder, fallback=not no_fallback, authority=authority, say=show.line)
     model = Side(folder / "device").manifest["models"][0]
     show.partitions(model, targets)
-    show_costs.expected(written, best, objective, link, known)
+    show_costs.expected(written, best, objective, setting, known)
     if calibrate:
         show.line("  These costs are for fp32. `gcodec bench` measures the bundle itself.")
     show.next_steps(model, shlex.quote(str(folder)))

@@ -31,6 +31,8 @@ def inspect(
 
     if bool(device) != bool(edge) or (device and not picture) or ((rtt or nodes or costs) and not device):
         raise GcodecError("the mappings' latencies are drawn only with all three of --picture, --device and --edge")
+    if picture and as_json:
+        raise GcodecError("give --picture or --json, not both")
     if not picture:
         model = describe_path(path)
         print(json.dumps(model)) if as_json else (show_zoo.models if "models" in model else show.model)(model)
@@ -49,11 +51,11 @@ def inspect(
         raise GcodecError(f"{path} is not the whole bundle of one model; give an arch.json to draw")
     architecture = read_source(file).architecture
     if device and edge:
-        ranker = open_ranker(CostsFolder(device, edge, costs), nodes)
+        ranker, size = open_ranker(CostsFolder(device, edge, costs), nodes), systems.size_words(architecture, nodes)
         conditions = systems.link_conditions(ranker.system, None, rtt)[0]
         curves = sweep(architecture, ranker, conditions)
         worst = min((x[0] for x in curves.values()), key=lambda cost: cost.basis != "estimated")
-        title = f"{worst.basis} {worst.source}, with a round trip of {conditions.round_trip * 1e3:.2g} ms"
+        title = f"{worst.basis} {worst.source}, for {size} and {systems.round_trip_words(conditions.round_trip)}"
         write_picture(picture, architecture, RATES, {name: [x.seconds for x in y] for name, y in curves.items()}, title)
     else:
         write_picture(picture, architecture)

@@ -41,13 +41,15 @@ def profile(
     from gcodec.compiler.costs.system import CostsFolder
 
     folder = CostsFolder(device, edge, costs)
-    folder.path.mkdir(parents=True, exist_ok=True)
     hosts = hosts_of(device_host, edge_host, address, threads, python, ssh_config)
+    folder.path.mkdir(parents=True, exist_ok=True)
     with open_pair(folder.device, folder.edge, hosts) as pair:
-        folder.keep(profiling.profile(pair, show.line), show.line)
+        table = profiling.profile(pair, show.line)
+    folder.keep(table, show.line)
     show_costs.profiled(folder.system())
-    show.line(f"Wrote {folder.path}, which `compile` and `search` now use. For closer figures, go on with")
-    show.line(f"  {folder.command('predictor collect')}, on the same hosts")
+    show.line(f"Wrote {folder.path}, which `compile` and `search` now use{f' with --costs {costs}' * bool(costs)}.")
+    if table.link:
+        show.line(f"For closer figures, go on with {folder.command('predictor collect')}, on the same hosts.")
 
 
 @predictor.command()
@@ -92,7 +94,7 @@ def collect(
     draws = Draws(Space(space) if space else Space.builtin(spec.kind), spec, classes, (min(rates), max(rates)), loaded)
     hosts = hosts_of(device_host, edge_host, address, threads, python, ssh_config)
     records = collecting.collect(folder, draws, count, hosts, restart, show.line)
-    failed = sum(bool(record.error) for record in records.items if not record.is_repeat)
+    failed = len({record.index for record in records.items} - {record.index for record in records.measured})
     show.line(f"{records.path} has {len(records.measured):,} measured architectures, and {failed:,} that failed.")
     show.line(f"Next: {folder.command('predictor train')}")
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gcodec.cli.show import line, table
-from gcodec.compiler.costs.cuts import describe_cuts
+from gcodec.cli.systems import rounded
+from gcodec.compiler.costs.cuts import describe_cuts, lossy_codecs
 from gcodec.compiler.costs.mapping import Mapped
-from gcodec.compiler.costs.system import CostsFolder, Expectation, System
+from gcodec.compiler.costs.system import FROM_TABLE, CostsFolder, System
 from gcodec.compiler.costs.work import Work
 from gcodec.runtime.manifest import SIDES
 
@@ -24,34 +25,43 @@ _SCORES = {
 }
 
 
-def expected(written: Expectation, best: Mapped, objective: str | None, link: str, folder: CostsFolder) -> None:
-    line(f"Expected at {link}:")
+def expected(written: Mapped, best: Mapped, objective: str | None, setting: str, folder: CostsFolder) -> None:
+    line(f"Expected for {setting}:")
     title = f"{'compiled, the' if objective else 'with --map latency, the'} best{f' for {objective}' * bool(objective)}"
-    rows = [("the file's cuts", written), (f"{title}: {describe_cuts(best.architecture)}", best.expected)]
+    rows = [("the file's cuts", written.expected), (f"{title}: {describe_cuts(best.architecture)}", best.expected)]
     for name, cost in rows:
         energy = (
             f"{_thousandths(cost.joules)} mJ on the device ({cost.energy_basis})" if cost.joules else "energy unknown"
         )
         line(f"  {name}")
-        pace = f"{_thousandths(cost.seconds)} ms, or {cost.throughput:,.0f} a second pipelined"
-        line(f"    {pace} ({cost.basis} {cost.source}); {energy}")
+        line(f"    {_thousandths(cost.seconds)} ms ({cost.basis} {cost.source}); {energy}")
+        # A predictor knows nothing of throughput.
+        origin = f" {FROM_TABLE}" * (cost.basis == "predicted")
+        line(f"    {rounded(cost.throughput)} a second, pipelined ({cost.basis}{origin})")
+    if codecs := lossy_codecs(written.architecture):
+        change = "replaces" if objective else "would replace"
+        line(
+            f"  The file's cuts are lossy ({', '.join(codecs)}). --map {change} their rounding too, so outputs differ."
+        )
     if any(cost.basis == "estimated" for _, cost in rows):
         line(f"  Estimates can be off twofold or more. {folder.command('profile')} measures your machines.")
 
 
 def profiled(system: System) -> None:
     line("On 1,024 nodes, in ms:")
-    bases = ["measured" if machine.table else "estimated" for machine in system.machines]
-    rows = [(name, *(_thousandths(x.seconds(work)) for x in system.machines)) for name, work in _EXAMPLES.items()]
-    table(("kernel", *(f"{side} ({basis})" for side, basis in zip(SIDES, bases, strict=True))), rows)
+    rows = [
+        (name, *(f"{_thousandths(x.seconds(work))} ({x.basis(work)})" for x in system.machines))
+        for name, work in _EXAMPLES.items()
+    ]
+    table(("kernel", *SIDES), rows)
     device, link = system.machines[0].table, system.link
     if device and device.idle_watts and (power := system.power):
         line(f"The device draws {power.idle_watts:.3g} W idle and {power.compute_watts:.3g} W busy, {power.source}.")
     else:
         line("No power was measured on the device, so its energy stays estimated.")
     if link and not link.is_loopback:
-        rate, delay = link.bits_per_second / 1e6, _thousandths(link.round_trip)
-        line(f"The link was measured at {rate:.4g} Mbps, with a round trip of {delay} ms.")
+        rate, delay = rounded(link.bits_per_second / 1e6, 4), _thousandths(link.round_trip)
+        line(f"The link was measured at {rate} Mbps, with a round trip of {delay} ms.")
     else:
         line("No real link was measured, so give --bandwidth to `compile`.")
 
@@ -72,4 +82,4 @@ def scores(report: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
 
 
 def _thousandths(value: float) -> str:
-    return f"{1e3 * value:,.0f}" if value >= 0.1 else f"{1e3 * value:.3g}"
+    return rounded(1e3 * value)

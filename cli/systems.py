@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.units import parse_bandwidth, parse_duration
 
 if TYPE_CHECKING:
+    from gcodec.compiler.arch import Architecture
     from gcodec.compiler.costs.system import System
     from gcodec.runtime.cost import Conditions
 
@@ -44,6 +46,24 @@ def link_conditions(system: "System", bandwidth: str | None, rtt: str | None) ->
     if rtt is not None:
         delay, delay_basis = parse_duration(rtt), ""
     else:
-        delay, delay_basis = (link.round_trip, " (measured)") if link else (_ASSUMED_ROUND_TRIP, " (assumed)")
-    words = f"{rate / 1e6:.4g} Mbps{rate_basis} and a round trip of {delay * 1e3:.2g} ms{delay_basis}"
+        delay = link.round_trip if link else _ASSUMED_ROUND_TRIP
+        delay_basis = " (measured)" if link and not link.is_loopback else " (assumed)"
+    words = f"{rounded(rate / 1e6, 4)} Mbps{rate_basis} and {round_trip_words(delay)}{delay_basis}"
     return Conditions(rate, delay), words
+
+
+def round_trip_words(seconds: float) -> str:
+    return f"a round trip of {rounded(seconds * 1e3)} ms"
+
+
+def size_words(architecture: "Architecture", nodes: int | None) -> str:
+    """The input that is costed. A bound may be far above what is typical, so the user must see which it is."""
+    bound = architecture.input.nodes
+    if nodes and nodes > bound:
+        raise GcodecError(f"--nodes {nodes:,} is past the architecture's bound of {bound:,}, its input.nodes")
+    return f"{nodes:,} nodes" if nodes else f"{bound:,} nodes (the bound)"
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """With no exponent, however large."""
+    return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:.{digits}g}"

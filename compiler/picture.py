@@ -1,6 +1,7 @@
 """Draws a partitioned architecture, and how each of its mappings fares as the bandwidth changes."""
 
 import io
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ FORMATS = ("svg", "png", "pdf")
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "gcodec", "font.size": 9}
 _COLOURS = ("#dbe9f6", "#fde3c8")
 _ROW_INCHES, _COLUMN_INCHES = 0.42, 5.6
-_NAME_LETTERS = 24
+_NAME_LETTERS, _TITLE_LETTERS = 24, 80
 
 
 def partition_svg(architecture: arch.Architecture) -> str:
@@ -59,10 +60,11 @@ def write_picture(
         for axes in rest:
             for index, (name, seconds) in enumerate(latencies.items()):
                 style = ("-", "--", ":", "-.")[index // 10 % 4]
-                axes.loglog(
-                    [x / 1e6 for x in rates], [x * 1e3 for x in seconds], style, label=f" {printable(name)[:70]}"
-                )
-            axes.set(xlabel="bandwidth, Mbps", ylabel="latency, ms", title=printable(title))
+                # Its end says whose mapping it is. A leading underscore would hide it.
+                label = f" {printable(name if len(name) <= _TITLE_LETTERS else f'{name[:45]}…{name[-34:]}')}"
+                axes.loglog([x / 1e6 for x in rates], [x * 1e3 for x in seconds], style, label=label)
+            axes.set(xlabel="bandwidth, Mbps", ylabel="latency, ms")
+            axes.set_title(textwrap.fill(printable(title), _TITLE_LETTERS))
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")

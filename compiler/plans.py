@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from gcodec.compiler import limits, ops
 from gcodec.compiler.arch import Architecture, KnnSample
 from gcodec.compiler.costs.cuts import without_cuts
@@ -67,14 +69,8 @@ class Plan:
 
     @cached_property
     def carries_input(self) -> set[Node]:
-        """The values that hold the input's own numbers, with no layer or pool to hide them."""
-        found: set[Node] = set()
-        for node in self.graph.nodes:
-            hides = isinstance(node.op, ops.Linear | ops.Pool | ops.Knn) or node.op == ops.Message("distance")
-            read = [x for x in node.inputs if x.type.is_graph == node.type.is_graph]
-            if isinstance(node.op, ops.Input | ops.InputEdges) or (not hides and found.intersection(read)):
-                found.add(node)
-        return found
+        names = input_copies(self.source.graph)
+        return {node for node in self.graph.nodes if node.name in names}
 
     def field(self, node: Node) -> Field:
         """How a value is laid out as it crosses, or between the halves of a `Transcode`."""
@@ -82,6 +78,22 @@ class Plan:
         index = "uint8" if nodes <= 1 << 8 else "uint16" if nodes <= 1 << 16 else "uint32"
         dtype = index if value.is_graph else CODEC_DTYPES[ops.codec_of(node.op)]
         return Field(node.name, value.kind.value, dtype, value.width, value.excluded, value.repeats)
+
+
+def input_copies(graph: Graph) -> set[str]:
+    """The values of an unrewritten graph that hold the input's own numbers, with no layer or pool to hide them."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        read = (x.name for x in node.inputs if x.type.is_graph == node.type.is_graph)
+        if isinstance(node.op, ops.Input | ops.InputEdges) or (found.intersection(read) and not _hides(node.op)):
+            found.add(node.name)
+    return found
+
+
+def _hides(op: ops.Op) -> bool:
+    if isinstance(op, ops.Linear):  # an imported model takes columns of its input with rows that have one entry
+        return 1 not in np.count_nonzero(op.weight, axis=1)
+    return isinstance(op, ops.Pool | ops.Knn) or op == ops.Message("distance")
 
 
 def make_plans(source: Source, fallback: bool = True) -> list[Plan]:

@@ -106,5 +106,5 @@ def _follow(
             path, schema = f"{path}[{step}]", resolve(schema["items"])
         else:
             path += f".{step}" if step.isidentifier() else f".{quoted(step)}"
-            schema = resolve(schema.get("properties", {}).get(step, {}))
+            schema = resolve(schema.get("properties", {}).get(step) or schema.get("additionalProperties") or {})
     return path.removeprefix("."), parent, schema

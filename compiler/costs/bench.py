@@ -96,10 +96,14 @@ class Pair:
             replace(source, architecture=source.architecture.model_copy(update={"name": str(position)}))
             for position, source in enumerate(sources)
         ]
-        compile_models(
-            [[source] for source in named], device, edge, self._folder / "bundle", fallback=False, checks=False
-        )
-        return self._folder / "bundle"
+        bundle = self._folder / "bundle"
+        try:
+            compile_models([[source] for source in named], device, edge, bundle, fallback=False, checks=False)
+        except (GcodecError, OSError):
+            raise
+        except Exception as error:  # a fault of the compiler's, which every resumed collection would meet again
+            raise GcodecError(f"the compiler failed: {error!r:.300}") from error
+        return bundle
 
     def install(self, sources: Sequence[Source]) -> None:
         self.require_whole()
@@ -212,6 +216,8 @@ def open_pair(device: Target, edge: Target, hosts: Hosts = Hosts()) -> Iterator[
             own = half if is_shared else None
             facts = station.call("greet", cores=own, threads=hosts.threads, sensors=str(hosts.sensors))
             problem = misfit(target, facts["machine"], set(facts["flags"]))
+            if target.gpu and not problem and not station.call("has_gpu"):
+                problem = "it has no NVIDIA GPU to use"
             problem = problem and f"{station.name} cannot run code for {target.name}, since {problem}"
             if problem and host:
                 raise GcodecError(problem)

@@ -4,7 +4,7 @@ A set of values is an integer, with the bit `1 << position` for each operation's
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,10 +12,10 @@ import numpy as np
 from gcodec.compiler import arch, ops
 from gcodec.compiler.costs.kernels import Kernels
 from gcodec.compiler.costs.work import Work
-from gcodec.compiler.frontend import operation_results
+from gcodec.compiler.frontend import build_graph, operation_results
 from gcodec.compiler.ir import Graph, Node
-from gcodec.compiler.ops import Kind, Type
-from gcodec.compiler.plans import Plan
+from gcodec.compiler.ops import Array, Kind, Type
+from gcodec.compiler.plans import Plan, input_copies
 from gcodec.compiler.source import Source
 from gcodec.runtime.wire import CODEC_DTYPES
 
@@ -63,10 +63,10 @@ class Chain:
         self.links.setdefault(self.input, Link(Node("input", ops.Input(spec.features, spec.normalize), (), 0)))
         self._plan = Plan(Source(uncut, {}, False), Graph(spec, self.links[self.result].node, 1))
 
-    @property
-    def raw(self) -> int:
-        """The values that would show the edge the input's own numbers."""
-        return sum(1 << position for position, link in self.links.items() if link.node in self._plan.carries_input)
+    def raw(self, weights: Mapping[str, Array] | None) -> int:
+        """The values that would show the edge the input's own numbers. Only `weights` tell if a layer copies them."""
+        names = input_copies(build_graph(self.architecture, weights) if weights else self._plan.graph)
+        return sum(1 << position for position, link in self.links.items() if link.node.name in names)
 
     def on_wire(self, position: int, codec: arch.Codec) -> tuple[int, float]:
         """A value's bytes in a payload, and those that packing is expected to leave."""

@@ -66,6 +66,10 @@ def single_cuts(architecture: arch.Architecture) -> list[arch.Architecture]:
     return [uncut, *(with_cuts(uncut, [Cut(position)]) for position in working)]
 
 
+def lossy_codecs(architecture: arch.Architecture) -> list[str]:
+    return sorted({x.codec for x in architecture.ops if x.op == "communicate"} - {"exact"})
+
+
 def describe_cuts(architecture: arch.Architecture) -> str:
     ids, ops = architecture.ids, architecture.ops
     places = []

@@ -22,6 +22,7 @@ from gcodec.runtime.errors import GcodecError
 Objective = Literal["latency", "throughput", "energy"]
 OBJECTIVES: tuple[Objective, ...] = get_args(Objective)
 _FREE = Cost(0.0, 0.0, Load(0.0, 0.0, 0.0, 0.0))
+_MOST_REJECTED = 8
 
 
 class Mapped(NamedTuple):
@@ -71,10 +72,12 @@ def best_mappings(
     """Up to `count` of them, the best first."""
     if objective == "energy" and not system.power:
         raise GcodecError(f"the target {system.device.name} has no [power], so its energy is unknown; add that table")
-    choices = _Choices(without_cuts(architecture)[0], system, conditions, keep_input_local, codec)
+    uncut = without_cuts(architecture)[0]
+    choices = _Choices(uncut, system, conditions, keep_input_local, codec)
     paths = choices.by_throughput() if objective == "throughput" else choices.by_sum(objective == "energy")
-    mapped = (x for x in map(choices.architecture, paths) if len(x.ops) <= limits.OPERATIONS)
-    return list(islice(mapped, count))
+    # A model at the limit has no room for cuts, and there are too many paths to go through them all.
+    mapped = map(choices.architecture, islice(paths, count + _MOST_REJECTED))
+    return list(islice((x for x in mapped if len(x.ops) <= limits.OPERATIONS), count)) or [uncut]
 
 
 class _Choices:
@@ -84,7 +87,7 @@ class _Choices:
         self._system, self._conditions, self._codec = system, conditions, codec
         self._costs = system.costs(uncut)
         self._chain = chain = self._costs.chain
-        self._private = chain.raw if keep_local else 0
+        self._private = chain.raw(system.weights) if keep_local else 0
         self._graph: nx.DiGraph[_State] = nx.DiGraph()
         self._end = _State(chain.length, 0, 1 << chain.result)
         self._found = [self._end]

@@ -41,7 +41,8 @@ def probe_for(family: str, sizes: Mapping[str, int]) -> Probe:
             knn = {"op": "sample", "method": "knn", "k": sizes["k"], "id": "probe"}
             # Features that come from points lie near a surface, which decides how often a candidate is kept.
             ops = [_layer(64), _layer(width, act="leaky_relu")] * (width > 3) + [knn, _aggregate("source", id="user")]
-            steps = ("probe", "probe/centered", "probe/norms", "probe/rounded", "probe/tree", "probe/tree/top")
+            roles = "centered", "norms", "rounded", "transposed", "tree", "tree/top"
+            steps = ("probe", *(f"probe/{role}" for role in roles))
         case "random":
             ops, steps = [table, _aggregate("source")], ("table",)
         case "sort":

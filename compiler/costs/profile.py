@@ -41,17 +41,16 @@ def profile(pair: Pair, say: Say = lambda _: None) -> Table:
     """A side whose machine cannot run its target is left out, and so stays estimated."""
     if all(place.problem for place in pair.places):
         pair.require_whole()
-    machines: dict[str, MachineTable] = {}
+    link, machines = None, dict[str, MachineTable]()
+    if pair.is_whole:  # first, since a firewall is the likeliest fault, and should not cost the minutes that follow
+        say("Timing the link.")
+        link = _link(pair)
     for side, place in zip(SIDES, pair.places, strict=True):
         if place.problem:
             say(f"The {side} stays estimated: {place.problem}. To measure it, give --{side}-host.")
         else:
             say(f"Timing the {side}'s kernels on {place.station.name}, for {place.target.name}.")
             machines[side] = _machine(pair, place)
-    link = None
-    if pair.is_whole:
-        say("Timing the link.")
-        link = _link(pair)
     made = made_for(*(place.target for place in pair.places))
     return Table(**made.model_dump(), device=machines.get("device"), edge=machines.get("edge"), link=link)
 
@@ -122,7 +121,7 @@ def _link(pair: Pair) -> LinkTable:
         turns = (pair.time(0, Conditions(), nodes=size // _ROW_BYTES, is_noise=True) for _ in range(_LINK_TURNS))
         found = min(turns, key=lambda turn: turn.seconds)
         visits.append((found.wire_bytes, found.seconds - found.computing, found))
-        if found.seconds > _LONGEST_VISIT_SECONDS and len(visits) > 1:
+        if found.seconds - round_trip > _LONGEST_VISIT_SECONDS and len(visits) > 1:
             break
     (small, quick, _), (large, slow, last) = visits[-2:]
     rate = (Link(1).seconds(large) - Link(1).seconds(small)) / max(slow - quick, _LEAST_SECONDS)

@@ -1,7 +1,8 @@
 """A device and an edge, and what an architecture with its cuts is expected to cost on them."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from gcodec.compiler.costs.chain import Chain, members
 from gcodec.compiler.costs.cuts import Cut, without_cuts
 from gcodec.compiler.costs.segments import ChainCosts, Crossing, Effort, Segment
 from gcodec.compiler.costs.table import TABLE, Machine, Table, made_for, read_table
+from gcodec.compiler.ops import Array
 from gcodec.runtime.cost import Conditions, Load, Route, Transfer
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name, write_whole
 from gcodec.targets.target import Target, find_target
 
-PREDICTOR = "predictor.safetensors"
+PREDICTOR, MEASUREMENTS = "predictor.safetensors", "measurements.jsonl"
+FROM_TABLE = "from the measured table"
 
 
 class Expectation(NamedTuple):
@@ -57,6 +60,7 @@ class System:
         measured = (table.device, table.edge) if table else (None, None)
         self.machines = Machine(device, measured[0], self.link), Machine(edge, measured[1])
         self.power = self.machines[0].power
+        self.weights: Mapping[str, Array] | None = None  # of the model to map, for keeping its input local
 
     def costs(self, uncut: Architecture) -> ChainCosts:
         return ChainCosts(Chain(uncut, self.nodes), self.machines)
@@ -100,7 +104,7 @@ class System:
         cost = self.cost(efforts, route_of(items).transfers, conditions)
         used = self.machines[: 1 + any(item.transfer for item in items)]
         unmeasured = [machine.target.name for machine in used if not machine.table]
-        source = f"from the specification of {' and '.join(unmeasured)}" if unmeasured else "from the measured table"
+        source = f"from the specification of {' and '.join(unmeasured)}" if unmeasured else FROM_TABLE
         has_sensor = bool(self.table and self.table.device and self.table.device.idle_watts)
         basis = "estimated" if unmeasured else "predicted"
         joules = cost.joules if self.power else None
@@ -135,10 +139,16 @@ def _operations(segment: Segment) -> list[Item]:
     return items
 
 
+def _setup(table: Table) -> list[object]:
+    return [table.link and table.link.is_loopback, *(x and x.threads for x in (table.device, table.edge))]
+
+
 class CostsFolder:
     """Where one system's table, measurements and predictor are kept: `costs/DEVICE+EDGE`, unless it is named."""
 
     def __init__(self, device: str, edge: str, path: Path | None = None) -> None:
+        if path and path.is_file():
+            raise GcodecError(f"--costs {path} is a file; give the folder that holds {TABLE}")
         self.device, self.edge = find_target(device), find_target(edge)
         self.path = path or Path("costs", f"{file_name(self.device.name)}+{file_name(self.edge.name)}")
         self.made = made_for(self.device, self.edge)
@@ -150,7 +160,18 @@ class CostsFolder:
         return f"`gcodec {name} {shlex.join(self.options)}`"
 
     def keep(self, table: Table, say: Callable[[str], None]) -> None:
-        write_whole(self.path / TABLE, table.model_dump_json().encode() + b"\n")
+        file = self.path / TABLE
+        if file.exists():  # it may be of a board that is no longer at hand
+            write_whole(file.with_suffix(".old"), file.read_bytes())
+            say(f"The earlier table is now {file.with_suffix('.old')}.")
+            with suppress(GcodecError):  # measurements for other targets or kernels are refused when they are read
+                if (
+                    _setup(read_table(file, self.made)) != _setup(table)
+                    and (taken := self.path / MEASUREMENTS).exists()
+                ):
+                    moved = taken.replace(taken.with_name(f"{taken.stem}.{table.digest}.old"))
+                    say(f"The measurements were taken with other threads or machines, and are now {moved}.")
+        write_whole(file, table.model_dump_json().encode() + b"\n")
         if (stale := self.path / PREDICTOR).exists():
             moved = stale.replace(stale.with_suffix(".old"))
             say(f"The earlier table's predictor is now {moved}; {self.command('predictor train')} renews it.")

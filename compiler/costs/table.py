@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -23,13 +24,14 @@ TABLE = "table.json"
 _FILE_BYTES = 4 << 20
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Entry = Annotated[float, Field(ge=1e-12, le=10**9)]  # so that no ratio of two overflows
 
 
 class Grid(Strict):
     """`seconds` has an entry for each combination of the axes, the last fastest. Those too slow to time are null."""
 
-    axes: list[Annotated[list[Positive], Field(min_length=1)]] = Field(min_length=1, max_length=3)
-    seconds: list[Positive | None]
+    axes: list[Annotated[list[_Entry], Field(min_length=1)]] = Field(min_length=1, max_length=3)
+    seconds: list[_Entry | None]
     watts: Positive | None = None
 
     @model_validator(mode="after")
@@ -39,6 +41,10 @@ class Grid(Strict):
         if any(axis != sorted(set(axis)) for axis in self.axes):
             raise ValueError("each axis must rise")
         return self
+
+    @property
+    def entries(self) -> dict[tuple[float, ...], float | None]:
+        return dict(zip(itertools.product(*self.axes), self.seconds, strict=True))
 
 
 class MachineTable(Strict):
@@ -153,23 +159,26 @@ class Machine:
         grid = self._grids.get(family)
         return (grid and grid.watts) or (self.power.compute_watts if self.power else 0.0)
 
+    def basis(self, work: Work) -> str:
+        """Only an entry that was quick enough to time is measured."""
+        if not (grid := self._grids.get(work.family)):
+            return "estimated"
+        return "measured" if grid.entries.get(work.sizes) else "predicted"
+
     def _seconds(self, work: Work) -> float:
         estimated = estimate(self.target, work)
         return estimated * self._corrections(work.family).at(work.sizes) if work.family in self._grids else estimated
 
     def _correct(self, family: str) -> _Corrections:
         grid = self._grids[family]
-        points: list[tuple[float, ...]] = [()]
-        for axis in grid.axes:
-            points = [(*point, size) for point in points for size in axis]
         known = {
             point: math.log(seconds / estimate(self.target, Work(family, point)))
-            for point, seconds in zip(points, grid.seconds, strict=True)
+            for point, seconds in grid.entries.items()
             if seconds
         }
 
         def nearest(point: tuple[float, ...]) -> tuple[float, ...]:
             return min(known, key=lambda other: math.dist(list(map(math.log, point)), list(map(math.log, other))))
 
-        ratios = [known[point if point in known else nearest(point)] for point in points]
+        ratios = [known[point if point in known else nearest(point)] for point in grid.entries]
         return _Corrections([[math.log(size) for size in axis] for axis in grid.axes], ratios)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import shutil
@@ -55,6 +56,12 @@ class Station:
             "ssh": os.environ.get("SSH_CONNECTION", "").split(),
         }
 
+    def has_gpu(self) -> bool:
+        try:
+            return bool(ctypes.CDLL(os.environ.get("GCODEC_CUDA_DRIVER") or "libcuda.so.1").cuInit(0) == 0)
+        except (OSError, AttributeError):
+            return False
+
     def put(self, files: dict[str, int]) -> None:
         """Replaces the side's folder. All its bytes are read first, or after a failure they would pass for requests."""
         contents = {name: sys.stdin.buffer.read(size) for name, size in files.items()}
@@ -97,8 +104,12 @@ class Station:
         times = []
         for _ in range(_CONNECTIONS):
             start = time.perf_counter()
-            with socket.create_connection(parse_address(address), 5):
-                times.append(time.perf_counter() - start)
+            try:
+                with socket.create_connection(parse_address(address), 5):
+                    times.append(time.perf_counter() - start)
+            except OSError as error:
+                advice = "give --address HOST:PORT, with a port that its firewall lets through"
+                raise GcodecError(f"cannot reach the edge at {address} ({error}); {advice}") from None
         return min(times)
 
     def time_requests(self, model: str, address: str | None, link: list[float] | None, **options: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gcodec.compiler import reference
+from gcodec.compiler import limits, reference
 from gcodec.compiler.costs.chain import Chain
 from gcodec.compiler.costs.cuts import Cut, with_cuts, without_cuts
 from gcodec.compiler.costs.mapping import OBJECTIVES, best_mapping
@@ -15,6 +15,7 @@ from gcodec.compiler.plans import make_plans
 from gcodec.compiler.samples import trial_samples
 from gcodec.runtime.cost import Conditions, Power, Route, Transfer
 from gcodec.runtime.errors import GcodecError
+from gcodec.search.predictor.placing import sends_input
 from gcodec.targets.target import find_target
 from support.models import COMMUNICATE, aggregate, combine, connect, knn, make_source, points, pool, random_source
 
@@ -38,11 +39,6 @@ def every_mapping(architecture):
         yield with_cuts(uncut, list(filter(None, cuts)))
 
 
-def sends_input(source, architecture):
-    plan = make_plans(replace(source, architecture=architecture))[0]
-    return any(node in plan.carries_input for part in plan.partitions[::2] for node in part.sent)
-
-
 @pytest.mark.parametrize("seed", [seed for seed in range(48) if seed % 8 < 3])
 def test_a_mapping_equals_exhaustive_search(seed):
     architecture = random_source(seed, extended=seed % 2).architecture
@@ -57,13 +53,14 @@ def test_a_mapping_equals_exhaustive_search(seed):
 def test_a_mapping_keeps_the_result_and_sends_the_expected_bytes(seed):
     source = random_source(seed, extended=seed % 2)
     x, edges = trial_samples(source.graph, 30)[-1]
-    conditions = Conditions(10 ** (6 + seed % 4))
+    conditions, system = Conditions(10 ** (6 + seed % 4)), System(CRAWLING, SYSTEM.edge)
+    system.weights = source.weights
     for keep_local in (False, True):
-        mapped = best_mapping(source.architecture, UNEVEN, conditions, OBJECTIVES[seed % 3], keep_local).architecture
+        mapped = best_mapping(source.architecture, system, conditions, OBJECTIVES[seed % 3], keep_local).architecture
         result = replace(source, architecture=mapped)
         assert weight_shapes(mapped) == weight_shapes(source.architecture)
         assert np.array_equal(reference.evaluate(result.graph, x, edges), reference.evaluate(source.graph, x, edges))
-        assert not (keep_local and sends_input(source, mapped))
+        assert not (keep_local and sends_input(result))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -103,6 +100,13 @@ def test_ids_that_name_a_cut_or_clash_with_a_new_one_survive():
     uncut = without_cuts(make_source(points(64), *ops).architecture)[0]
     assert uncut.ops[2].sources == ["communicate1"]
     assert weight_shapes(with_cuts(uncut, [Cut(1), Cut(4)])) == weight_shapes(uncut)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_model_with_no_room_for_a_cut_stays_on_the_device(objective, monkeypatch):
+    architecture = make_source(points(1024), *[combine(64)] * 20, pool("max")).architecture
+    monkeypatch.setattr(limits, "OPERATIONS", 21)
+    assert best_mapping(architecture, UNEVEN, Conditions(1e9), objective).architecture == architecture
 
 
 def test_energy_needs_a_power_model():
