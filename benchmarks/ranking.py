@@ -20,7 +20,7 @@ from gcodec.search.cosearch.judging import Judge
 from gcodec.search.cosearch.pretraining import pretrain
 from gcodec.search.cosearch.problem import read_problem
 from gcodec.search.inference import torch_device
-from gcodec.search.recipe import make_recipe
+from gcodec.search.recipe import Recipe, make_recipe
 from gcodec.search.training import fit, record_path
 
 
@@ -31,12 +31,16 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=16)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--learning-rate", type=float)
+    parser.add_argument("--vectors")
+    parser.add_argument("--vocabulary", type=int)
     parser.add_argument("--list", action="store_true", help="only write the candidates")
     arguments = parser.parse_args()
-    problem, random = read_problem(arguments.data, None, None, {}, None, print), np.random.default_rng(1)
+    settings = {key: value for key, value in vars(arguments).items() if key in Recipe.model_fields}
+    problem, random = read_problem(arguments.data, None, None, settings, None, print), np.random.default_rng(1)
     task, device, labels = problem.task, torch_device("auto"), problem.task.architecture.labels or []
     candidates = [problem.space.sample(random, problem.input, len(labels)) for _ in range(arguments.count)]
-    recipe = make_recipe(problem.kind, {"epochs": arguments.epochs, "batch_size": arguments.batch_size})
+    recipe = make_recipe(problem.kind, settings)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for number, candidate in enumerate(candidates):
         (arguments.folder / f"{number}.json").write_bytes(Source(candidate, {}, False).files("arch")["arch.json"])
@@ -49,7 +53,8 @@ def main() -> None:
             labelled = replace(task, architecture=candidate.model_copy(update={"labels": labels}))
             fit(labelled, recipe, path, device, print, lambda _: None)
         own.append(json.loads(record_path(path).read_bytes())["validation"]["accuracy"])
-    shared = Judge(task, lambda: pretrain(problem, {}, None, device, print, lambda _: None), Workers())(candidates)
+    judge = Judge(task, lambda: pretrain(problem, settings, None, device, print, lambda _: None), Workers())
+    shared = judge(candidates)
     print("supernet  from scratch")
     for first, second, candidate in sorted(zip(shared, own, candidates, strict=True), key=lambda row: row[0]):
         print(f"{first:8.1%}  {second:12.1%}  {outline(candidate)}")

@@ -17,7 +17,7 @@ from gcodec.search.telling import Advance, Say, Spent
 
 _EPOCHS = {"points": 30, "graph": 200, "text": 30}
 # Shared weights underfit, so they need little holding back.
-_DROPOUT = {"points": 0.0, "graph": 0.0, "text": 0.3}
+_DROPOUT = {"points": 0.0, "graph": 0.0, "text": 0.1}
 # The settings that make the data what it is. The rest of a user's recipe is for the finalists.
 _DATA_SETTINGS = ("validation", "vectors", "vocabulary")
 
@@ -35,7 +35,7 @@ def pretrain(
     task, kind = problem.task, problem.kind
     own = {"epochs": epochs or _EPOCHS[kind], "dropout": _DROPOUT[kind], "label_smoothing": 0.1}
     # Given vectors stay as they are, or so many epochs would learn the training sentences by heart.
-    own |= {"freeze_vectors": bool(settings.get("vectors")), "learning_rate": 3e-3 if kind == "points" else 1e-3}
+    own |= {"freeze_vectors": bool(settings.get("vectors"))}
     recipe = make_recipe(kind, {key: settings.get(key) for key in _DATA_SETTINGS} | own)
     parts = {"space": problem.space.file, "input": problem.input, "recipe": recipe}
     identity: dict[str, object] = {key: part.model_dump(exclude_defaults=True) for key, part in parts.items()}

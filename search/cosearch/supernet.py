@@ -13,7 +13,7 @@ from gcodec.compiler.ops import Array
 from gcodec.search.cosearch.sharing import shared_layers
 from gcodec.search.data.dataset import Example
 from gcodec.search.hoisted import HoistedModel
-from gcodec.search.layers import BatchNorm
+from gcodec.search.layers import Aggregate, BatchNorm
 from gcodec.search.recipe import Recipe
 from gcodec.search.space import Space
 from gcodec.search.trainer import Score, Trainer
@@ -22,10 +22,29 @@ from gcodec.search.trainer import Score, Trainer
 _CENSUS = 3000
 _USUAL_WIDTH = 128
 _FAINT = 0.2
+# The steps that leave a channel's meaning alone. In a graph, neighbours' features often replace a node's own.
+_PLAIN_STEPS = {"points": {"target", "max", "mean", "sum"}}
+_PLAIN_STEPS["graph"] = _PLAIN_STEPS["points"] | {"later", "source-max", "source-mean", "source-sum"}
 _THIN_NODES, _LATE_NODES, _LATE_SHARE = 128, 256, 0.15
 _NODE_STEP = 32
 _LEAST_JUDGED_DENSITY = 3 / 8  # or the smaller choices of k would all round to one
 _CALIBRATION_SAMPLES = 96
+
+
+class _Subnet(HoistedModel):
+    """Each sum is divided by the batch's mean count of terms, which a model's own weights would absorb.
+
+    Shared ones cannot, and a few sums in a row would swamp every other architecture's gradients.
+    """
+
+    def aggregate(self, module: Aggregate, x: Tensor, edge_index: Tensor) -> Tensor:
+        reduced = super().aggregate(module, x, edge_index)
+        edges = edge_index.numel() if edge_index.dtype == torch.int32 else edge_index.shape[1]
+        return reduced / max(edges / len(x), 1) if module.reduction == "sum" else reduced
+
+    def pool(self, operation: Pool, x: Tensor, batch: Tensor | None) -> Tensor:
+        parts = zip(super().pool(operation, x, batch).split(x.shape[1], dim=1), operation.reduce, strict=True)
+        return torch.cat([part * (len(part) / len(x)) if how == "sum" else part for part, how in parts], dim=1)
 
 
 class Supernet(HoistedModel):
@@ -44,14 +63,15 @@ class Supernet(HoistedModel):
                     rows, columns = shapes.get(key, (0, 0))
                     shapes[key] = max(rows, layer.dim), max(columns, width)
         common = torch.empty(*np.max(list(shapes.values()), axis=0)).uniform_(-1, 1) / math.sqrt(_USUAL_WIDTH)
-        self.blocks = nn.ParameterDict({key: _first_block(key, common[:r, :c]) for key, (r, c) in shapes.items()})
+        blocks = {key: _first_block(key, common[:r, :c], like.input.kind) for key, (r, c) in shapes.items()}
+        self.blocks = nn.ParameterDict(blocks)
         # Each layer's bias, and its norm's weight less one and bias.
         self.rows = nn.ParameterDict({key: torch.zeros(3, dim) for key, dim in dims.items()})
 
     def subnet(self, architecture: Architecture) -> HoistedModel:
         """Its weights are computed from the shared ones, and its batch statistics are its own."""
         with torch.device("meta"):
-            model = HoistedModel(architecture, self.dropout)
+            model = _Subnet(architecture, self.dropout)
         for shared in shared_layers(architecture):
             layer, dim = model.get_submodule(shared.prefix), shared.dim
             weight = torch.cat([self._slice(self.blocks, key, dim, width) for key, width in shared.blocks], dim=1)
@@ -78,13 +98,13 @@ class Supernet(HoistedModel):
         return functional.pad(block, (0, columns - block.shape[1], 0, rows - block.shape[0]))
 
 
-def _first_block(key: str, common: Tensor) -> Tensor:
+def _first_block(key: str, common: Tensor, kind: str) -> Tensor:
     """At first each inner layer nearly passes its features on, so that a channel means the same in every architecture.
 
     With independent random blocks, architectures pull the later layers apart, and the loss hardly falls.
     """
     layer, source, *route = key.split("/")
-    if source.startswith("skip") or set(route) - {"target", "max", "mean", "sum"}:
+    if source.startswith("skip") or set(route) - _PLAIN_STEPS[kind]:
         return torch.randn_like(common) * _FAINT * common.std()
     if source == "input" or layer in ("last", "head0", "classes"):
         return common.clone()
