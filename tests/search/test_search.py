@@ -62,6 +62,17 @@ op = "pool"
 slots = [4, 4]
 reduce = [["max"], ["mean"]]
 """
+GRAPH_SPACE = """
+slots = 4
+norm = "none"
+word_features = 16
+heads = [[16]]
+choices = [
+    {op = "aggregate", slots = [1, 3], message = [["source"]], reduce = ["sum", "mean"]},
+    {op = "combine", slots = [1, 3], dim = [16]},
+    {op = "pool", slots = [4, 4], reduce = [["sum"], ["mean"]]},
+]
+"""
 SMALL = {"trials": 12, "scale_down": 4, "finalists": 2, "supernet_epochs": 6}
 
 
@@ -142,6 +153,22 @@ def test_a_candidate_gets_its_own_statistics_and_leaves_the_supernet_alone(input
     assert trainer.judge(candidates[0], [], task.validation).loss > scores[0].loss
 
 
+def test_the_supernet_of_graphs_learns_through_sums_and_neighbours(tmp_path, monkeypatch):
+    """No layer has a norm, and one word in thirty tells the class."""
+    monkeypatch.setattr("gcodec.search.cosearch.supernet._CENSUS", 100)
+    random = np.random.default_rng(0)
+    sentences = [random.permutation([f"w{n}" for n in (row % 2, *random.integers(2, 20, 29))]) for row in range(200)]
+    (tmp_path / "a.tsv").write_text("\n".join(f"{row % 2}\t{' '.join(x)}" for row, x in enumerate(sentences)))
+    (tmp_path / "space.toml").write_text(GRAPH_SPACE)
+    problem = read_problem(tmp_path / "a.tsv", Space(tmp_path / "space.toml"), None, {"validation": 0.2}, None, len)
+    task, recipe = problem.task, make_recipe("text", {"epochs": 30, "dropout": 0, "learning_rate": 0.01})
+    trainer = SupernetTrainer(problem.space, task.architecture, recipe, torch.device("cpu"), task.vectors)
+    for epoch in range(recipe.epochs):
+        trainer.fit_epoch(task.train, epoch, lambda _: None)
+    candidates = [problem.space.sample(random, problem.input, 2) for _ in range(10)]
+    assert min(trainer.judge(x, [], task.validation).accuracy for x in candidates) > 0.85
+
+
 def explorer_of(inputs, strategy, judge, **limits):
     """Over the built-in space, with a stand-in for the supernet."""
     problem = read_problem(inputs, None, CLOUD, {}, None, len)
@@ -174,6 +201,14 @@ def test_evolution_climbs_where_random_search_does_not(inputs):
         late[strategy] = np.mean([trial.accuracy for trial in explorer.trials[100:]])
         assert len({trial.key for trial in explorer.trials}) == 125
     assert late["evolution"] > late["random"] + 0.08
+
+
+def test_finalists_come_from_each_point_count_though_the_supernet_prefers_one(inputs):
+    explorer, _ = explorer_of(inputs, "random", lambda x: 256 / x.input.nodes)
+    explorer.search_operations(20)
+    finalists = choose_finalists(explorer.goal, explorer.trials, 4, None, len)
+    assert [x.architecture.input.nodes for x in finalists] == [1024, 512, 256, 1024]
+    assert len({x.key for x in finalists}) == 4
 
 
 def test_a_finalist_that_measures_too_slow_is_replaced(inputs):
