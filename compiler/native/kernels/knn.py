@@ -55,7 +55,10 @@ class Knn(Kernel):
         """Vectors of queries, and candidates, whose sums stay in registers."""
         if not self.filtered:
             return 1, 8
-        return (2, 8) if self.target.isa.registers == 32 else (3, 4) if self.target.isa.name == "avx2" else (2, 4)
+        if self.target.isa.registers == 32:
+            return 2, 8
+        # Without a fused multiply-add, each product needs a register too.
+        return (3, 4) if self.target.isa.name == "avx2" and not self.is_rounded else (2, 4)
 
     @property
     def is_rounded(self) -> bool:
