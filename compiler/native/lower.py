@@ -26,6 +26,7 @@ from gcodec.compiler.native.program import Given, Operand, PayloadField, Step, T
 from gcodec.compiler.native.searches import search_steps
 from gcodec.compiler.ops import Array, Kind, Type
 from gcodec.compiler.partition import Partition
+from gcodec.compiler.passes.hoist_edge_layers import NARROW_INPUT
 from gcodec.compiler.plans import Plan
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.wire import Field
@@ -260,7 +261,7 @@ class Lowering:
     def aggregate(self, node: Node, op: fused.Aggregate) -> None:
         graph, (terms, operands) = node.inputs[0], self.messages(node, op)
         shape, prefetches = (self.target, graph.type, terms, op.reduction), self.is_past_cache(node.inputs[1])
-        if not op.layers:
+        if not op.layers and terms.projected <= NARROW_INPUT:
             self.emit(node.name, GatherReduce(*shape, prefetches=prefetches), *operands, self.output(node))
             return
         kernel = EdgeMlp(*shape, tuple((len(x.bias), x.act) for x in op.layers), prefetches=prefetches)

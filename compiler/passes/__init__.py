@@ -12,6 +12,7 @@ from gcodec.compiler.passes.fuse_dense import fuse_dense
 from gcodec.compiler.passes.fuse_pointwise import fuse_pointwise
 from gcodec.compiler.passes.hoist_edge_layers import hoist_edge_layers
 from gcodec.compiler.passes.hoist_repeats import hoist_repeats
+from gcodec.compiler.passes.merge_products import merge_products
 from gcodec.compiler.passes.separate_messages import separate_messages
 
 Pass = Callable[[Graph], Graph]
@@ -19,7 +20,9 @@ Pass = Callable[[Graph], Graph]
 # These keep to the operations in `ops`, so every back end and the reference can run their result.
 ALGEBRA: tuple[Pass, ...] = (
     fold_batch_norm,
+    merge_products,
     hoist_edge_layers,
+    merge_products,
     separate_messages,
     flatten_concats,
     hoist_repeats,

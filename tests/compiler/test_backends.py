@@ -216,3 +216,11 @@ def test_the_trained_model_gives_the_reference_labels(tmp_path):
         labels = [output.argmax() for output in model.stream(clouds)]
     assert len(labels) == 2468
     assert np.mean(labels == np.load(folder / "trained-expected.npy").argmax(axis=1)) >= 0.999
+
+
+@pytest.mark.parametrize("backend", ["host", "pi4"])
+def test_wide_differences_of_the_input_are_projected_in_batches(compiled, backend):
+    source = make_source(graph(60, 400, 21), aggregate("relative distance", "max", {"dim": 27, "act": "relu"}))
+    model = compiled(source, backend)
+    for sample in trial_samples(source.graph, 60):
+        model.check(*sample)

@@ -6,6 +6,7 @@ from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.passes import ALGEBRA, run_passes
 from gcodec.compiler.reference import evaluate, trace
 from gcodec.compiler.samples import trial_samples
+from support.bundles import uniform
 from support.models import aggregate, combine, connect, graph, knn, make_source, points, pool, random_source
 
 LAYER = {"dim": 8, "norm": "batch", "act": "relu"}
@@ -61,3 +62,17 @@ def test_the_verifier_names_the_pass_and_the_node():
 
     with pytest.raises(ops.IllegalGraph, match="after skip_the_cut: stray: combine0 is out of reach"):
         run_passes(make_source(points(4), combine(2)).graph, [skip_the_cut])
+
+
+def test_layers_with_no_activation_between_them_merge_unless_one_is_a_bottleneck():
+    source = make_source(points(9, 30), combine(100, norm="batch"), combine(40, act="relu"), combine(2), combine(50))
+    assert products(source, ops.Kind.NODE) == [(40, 30), (2, 40), (50, 2)]
+
+
+@pytest.mark.parametrize(("reduction", "loop", "hidden"), [("mean", True, 8), ("mean", False, 9), ("sum", True, 9)])
+def test_a_last_edge_layer_with_no_activation_waits_for_the_sum(reduction, loop, hidden):
+    source = make_source(points(9), knn(3, loop=loop), aggregate("relative", reduction, LAYER, {"dim": 20}), combine(5))
+    assert products(source, ops.Kind.EDGE) == [(hidden, 3)] and products(source, ops.Kind.NODE) == [(5, hidden)]
+    for nodes in (1, 2, 9):
+        x = uniform(nodes, 3)
+        np.testing.assert_allclose(evaluate(run_passes(source.graph), x), evaluate(source.graph, x), atol=1e-12)

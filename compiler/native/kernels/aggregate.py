@@ -1,6 +1,6 @@
 """Message passing: forms each edge's message in registers, and reduces over each node's edges."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import add
@@ -12,6 +12,7 @@ from gcodec.compiler.native.kernels.graphs import Adjacency
 from gcodec.compiler.native.kernels.product import Panels
 from gcodec.compiler.native.kernels.script import (
     Expr,
+    Memory,
     Register,
     convert,
     each,
@@ -20,6 +21,7 @@ from gcodec.compiler.native.kernels.script import (
     let,
     loop,
     quotient,
+    spans,
     splat,
 )
 from gcodec.compiler.ops import Kind, Type, keeps_order
@@ -55,9 +57,7 @@ class EdgeKernel(Kernel):
     @cached_property
     def panels(self) -> Panels:
         """A panel holds sums, and the target's own values, in registers."""
-        return Panels.at_most(
-            self.terms.width, self.lanes, self.target.isa.registers // (8 if self.terms.projected else 4)
-        )
+        return Panels.at_most(self.terms.width, self.lanes, self.target.isa.registers // 4)
 
     def layered_multiply_adds(self, widths: Sequence[int]) -> Work:
         """`widths` are the message's, and then each layer's."""
@@ -79,14 +79,14 @@ class Messages:
         self.kernel, self.lanes, self.stride = kernel, kernel.lanes, kernel.stride(terms.width)
         self.graph = Adjacency(frame, kernel.graph)
         self._neighbour = frame.operand() if terms.neighbour else None
-        self._projection = frame.operand() if terms.projected else None
+        self.projection = frame.operand() if terms.projected else None
         self._target = frame.operand() if terms.target else None
         self._distance = (frame.operand(), frame.operand()) if terms.distance else None
         self._bias = frame.operand() if terms.bias else None
 
     def own(self, node: Expr, columns: Sequence[Expr]) -> list[Expr] | None:
         """What a gathered `relative` term subtracts."""
-        if not self._neighbour or self.terms.neighbour != "relative" or self._projection:
+        if not self._neighbour or self.terms.neighbour != "relative" or self.projection:
             return None
         return [let(self._neighbour.load(node * self.stride + column, self.lanes)) for column in columns]
 
@@ -101,22 +101,10 @@ class Messages:
         """The other terms, on one edge."""
         lanes = self.lanes
         values = [splat(0.0, lanes) for _ in columns]
-        if self._neighbour and self.kernel.prefetches:
-            ahead = self.graph.source_ahead(edge) * self.kernel.stride(self.terms.projected or self.terms.width)
-            for column in [0] if self._projection else columns[:: 16 // lanes]:
-                self._neighbour.prefetch(ahead + column)
-        if self._neighbour and self._projection:
-            stride = self.kernel.stride(self.terms.projected)
-            source = let(self.graph.sources.load(edge) * stride)
-            sums = [Register(splat(-0.0, lanes)) for _ in columns]
-            for step in each(self.terms.projected, longest=8):
-                ends = [splat(self._neighbour.load(row + step), lanes) for row in (source, node * stride)]
-                offset = let(ends[0] - ends[1])
-                for total, column in zip(sums, columns, strict=True):
-                    weight = self._projection.load(step * self.stride + column, lanes)
-                    total.value = self.kernel.multiply_add(offset, weight, total.value)
-            values = [total.value for total in sums]
+        if self.projection:
+            values = self.projected(node, edge, columns)
         elif self._neighbour:
+            self._prefetch(edge, columns[:: 16 // lanes])
             source = let(self.graph.sources.load(edge) * self.stride)
             values = [self._neighbour.load(source + column, lanes) for column in columns]
             if own:
@@ -130,11 +118,55 @@ class Messages:
             ]
         return values
 
+    def projected(self, node: Expr, edge: Expr, columns: Sequence[Expr]) -> list[Expr]:
+        assert self.projection
+        offset_at, sums = self.offsets(node, edge), [Register(splat(-0.0, self.lanes)) for _ in columns]
+        for step in each(self.terms.projected, longest=8):
+            offset = let(splat(offset_at(step, 1), self.lanes))
+            for total, column in zip(sums, columns, strict=True):
+                weight = self.projection.load(step * self.stride + column, self.lanes)
+                total.value = self.kernel.multiply_add(offset, weight, total.value)
+        return [total.value for total in sums]
+
+    def offsets(self, node: Expr, edge: Expr) -> Callable[[Expr, int], Expr]:
+        """The edge's difference of features, as a function of a first column and a number of lanes."""
+        x, stride = self._neighbour, self.kernel.stride(self.terms.projected)
+        assert x
+        self._prefetch(edge, [0])
+        source = let(self.graph.sources.load(edge) * stride)
+        return lambda column, lanes: x.load(source + column, lanes) - x.load(node * stride + column, lanes)
+
+    def _prefetch(self, edge: Expr, columns: Sequence[Expr]) -> None:
+        if self._neighbour and self.kernel.prefetches:
+            ahead = self.graph.source_ahead(edge) * self.kernel.stride(self.terms.projected or self.terms.width)
+            for column in columns:
+                self._neighbour.prefetch(ahead + column)
+
     def shifted(self, values: Sequence[Expr], constant: Sequence[Expr] | None) -> list[Expr]:
         return [value + shift for value, shift in zip(values, constant, strict=True)] if constant else list(values)
 
     def complete(self, values: Sequence[Expr], constant: Sequence[Expr] | None) -> list[Expr]:
         return [self.kernel.activate(value, self.terms.act) for value in self.shifted(values, constant)]
+
+
+class StagedMessages(Messages):
+    """Takes the differences of up to `edges` edges once, so that each panel of a projection has only to load them."""
+
+    def __init__(self, kernel: EdgeKernel, frame: Frame, edges: int) -> None:
+        super().__init__(kernel, frame)
+        self.depth = kernel.stride(self.terms.projected)
+        self.differences: Memory = frame.scratch(edges * self.depth)
+        self.first = Register(0)  # the edge in the first row
+
+    def stage(self, node: Expr, low: Expr, high: Expr) -> None:
+        with loop(low, high) as edge:
+            offset_at = super().offsets(node, edge)
+            for column, lanes in spans(self.depth, self.lanes):
+                self.differences.store((edge - self.first.value) * self.depth + column, offset_at(column, lanes))
+
+    def offsets(self, node: Expr, edge: Expr) -> Callable[[Expr, int], Expr]:
+        row = let((edge - self.first.value) * self.depth)
+        return lambda column, lanes: self.differences.load(row + column, lanes)
 
 
 @dataclass(frozen=True)
@@ -154,11 +186,17 @@ class GatherReduce(EdgeKernel):
         return per_edge(self.graph, 1 + (1 + self.terms.projected / 2) * self.terms.width / self.lanes)
 
     def emit(self, frame: Frame) -> None:
-        messages, output = Messages(self, frame), frame.operand()
-        with self.task_nodes(frame) as node, loop(0, self.panels.count) as panel:
-            columns = self.panels.starts(panel)
-            for column, value in zip(columns, self.reduce_node(messages, node, columns), strict=True):
-                output.store(node * messages.stride + column, value)
+        is_staged = self.terms.projected and self.graph.kind is Kind.TABLE
+        messages = StagedMessages(self, frame, self.graph.width) if is_staged else Messages(self, frame)
+        output = frame.operand()
+        with self.task_nodes(frame) as node:
+            if isinstance(messages, StagedMessages):
+                messages.first.value = messages.graph.first_edge(node)
+                messages.stage(node, messages.graph.first_edge(node), messages.graph.first_edge(node + 1))
+            with loop(0, self.panels.count) as panel:
+                columns = self.panels.starts(panel)
+                for column, value in zip(columns, self.reduce_node(messages, node, columns), strict=True):
+                    output.store(node * messages.stride + column, value)
 
     def reduce_node(self, messages: Messages, node: Expr, columns: Sequence[Expr]) -> list[Expr]:
         # Adding a constant, rounding and most activations keep order, so they can wait for an extreme.

@@ -1,16 +1,16 @@
 """Message passing with layers on the edges, a cache-sized batch of edges at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from gcodec.compiler.arch import Act
-from gcodec.compiler.native.kernels.aggregate import EdgeKernel, Messages
+from gcodec.compiler.native.kernels.aggregate import EdgeKernel, Messages, StagedMessages
 from gcodec.compiler.native.kernels.base import Frame, Total, Work, identity, round_up
 from gcodec.compiler.native.kernels.graphs import Adjacency
-from gcodec.compiler.native.kernels.product import Factor, Panels, Tiling
+from gcodec.compiler.native.kernels.product import Factor, Panels, Tiling, accumulate
 from gcodec.compiler.native.kernels.script import (
     Expr,
     Memory,
@@ -21,6 +21,7 @@ from gcodec.compiler.native.kernels.script import (
     least,
     let,
     loop,
+    multiply_add,
     quotient,
     repeat_while,
     select,
@@ -63,7 +64,7 @@ class EdgeMlp(EdgeKernel):
         return self.multiply_adds * (1 / self.lanes)
 
     def emit(self, frame: Frame) -> None:
-        messages = Messages(self, frame)
+        messages = _Projections(self, frame, self._batch) if self.terms.projected else Messages(self, frame)
         parameters = [(frame.operand(), frame.operand()) for _ in self.layers]
         output, stride = frame.operand(), self.stride(self._widths[-1])
         buffers = [frame.scratch(self._batch * self.stride(max(self._widths))) for _ in range(2)]
@@ -78,6 +79,8 @@ class EdgeMlp(EdgeKernel):
         with loop(0, quotient(end_edge - first_edge + self._batch - 1, self._batch)) as batch:
             start = let(first_edge + batch * self._batch)
             end = let(least(start + self._batch, end_edge))
+            if isinstance(messages, _Projections):
+                messages.multiply(resume_at.value, start, end)
             with _segments(graph, Register(resume_at.value), start, end) as (node, low, high):
                 self._form(messages, node, low, high, buffers[0], start)
             for index, (weights, bias) in enumerate(parameters):
@@ -142,6 +145,38 @@ class EdgeMlp(EdgeKernel):
                         unfinished.store(stride + column, running.excess.value)
                     else:
                         output.store(node * stride + column, self.finish(running.total.value, graph.degree(node)))
+
+
+class _Projections(StagedMessages):
+    """Projects a whole batch in register tiles, as a layer is."""
+
+    def __init__(self, kernel: EdgeKernel, frame: Frame, edges: int) -> None:
+        super().__init__(kernel, frame, edges)
+        self._products = frame.scratch(edges * self.stride)
+
+    def multiply(self, first_node: Expr, start: Expr, end: Expr) -> None:
+        weights, lanes, tiling = self.projection, self.lanes, Tiling.choose(self.kernel.target.isa, self.terms.width)
+        assert weights
+        self.first.value = start
+        with _segments(self.graph, Register(first_node), start, end) as segment:
+            self.stage(*segment)
+        factor = Factor(self.differences, self.terms.projected, self.depth)
+        with loop(0, tiling.panels.count) as panel:
+            columns = tiling.panels.starts(panel)
+
+            def weights_at(step: Expr) -> list[Expr]:
+                return [let(weights.load(step * self.stride + column, lanes)) for column in columns]
+
+            for row, height in tiling.tiles(0, end - start):
+                sums = [[Register(splat(-0.0, lanes)) for _ in columns] for _ in range(height)]
+                accumulate(sums, factor, row, weights_at, multiply_add, tiling.by_lane)
+                for offset, totals in enumerate(sums):
+                    for column, total in zip(columns, totals, strict=True):
+                        self._products.store((row + offset) * self.stride + column, total.value)
+
+    def projected(self, node: Expr, edge: Expr, columns: Sequence[Expr]) -> list[Expr]:
+        row = let((edge - self.first.value) * self.stride)
+        return [self._products.load(row + column, self.lanes) for column in columns]
 
 
 @contextmanager

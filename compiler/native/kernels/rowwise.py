@@ -17,6 +17,7 @@ from gcodec.compiler.native.kernels.script import (
     spans,
     splat,
     sum_lanes,
+    tree,
 )
 
 
@@ -124,9 +125,18 @@ class SquaredNorms(OwnRows):
 def squared_length(kernel: Kernel, x: Memory, width: int, row: Expr, origin: Expr | None = None) -> Expr:
     """The direct sum of squares of a row, or of its difference from the row `origin`."""
     stride, lanes = kernel.stride(width), min(kernel.lanes, max(4, 1 << (width - 1).bit_length()))
-    total = Register(splat(0.0, lanes))
-    for index in each(-(-width // lanes), longest=8):
+    vectors = -(-width // lanes)
+    totals = [Register(splat(0.0, lanes)) for _ in range(4 if vectors > 8 else 1)]  # one alone would wait on itself
+
+    def take(total: Register, index: Expr) -> None:
         value = x.load(row * stride + index * lanes, lanes)
         value = let(value if origin is None else value - x.load(origin * stride + index * lanes, lanes))
         total.value = multiply_add(value, value, total.value)
-    return sum_lanes(total.value)
+
+    groups, rest = divmod(vectors, len(totals))
+    for group in each(groups, longest=8 // len(totals)):
+        for position, total in enumerate(totals):
+            take(total, group * len(totals) + position)
+    for position in range(rest):
+        take(totals[position], groups * len(totals) + position)
+    return sum_lanes(tree(add, [total.value for total in totals]))
