@@ -1,7 +1,4 @@
-"""Models the inner loops of the NEON kernels with llvm-mca. Nothing here runs on ARM hardware.
-
-It needs LLVM 17 or later, since earlier ones model every big ARM core as a Cortex-A57.
-"""
+"""Models the inner loops of the NEON kernels with llvm-mca. Nothing here runs on ARM hardware."""
 
 import argparse
 import re
@@ -17,6 +14,7 @@ from gcodec.compiler.native.objects import machine_code
 from gcodec.compiler.ops import Kind, Type
 from gcodec.targets.target import Target, find_target
 
+_OLDEST_LLVM = 17  # earlier ones model every big ARM core as a Cortex-A57
 _ITERATIONS = 300
 _MULTIPLY_ADDS = {"fmla": 4, "sdot": 16, "smull": 8, "smull2": 8, "smlal": 8, "smlal2": 8}
 
@@ -77,6 +75,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llvm-mca", default="llvm-mca")
     program = parser.parse_args().llvm_mca
+    version = int(re.findall(r"LLVM version (\d+)", subprocess.check_output([program, "--version"], text=True))[0])
+    if version < _OLDEST_LLVM:
+        raise SystemExit(f"{program} is from LLVM {version}; give --llvm-mca one from {_OLDEST_LLVM} or later")
     for core in _CORES:
         print(f"\n{core.target}, modelled as {core.model}, with {core.first_cache_kib} KiB of first-level cache")
         for name, kernel, size in kernels(find_target(core.target)):

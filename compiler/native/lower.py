@@ -33,6 +33,8 @@ from gcodec.runtime.wire import Field
 from gcodec.targets.target import Target
 
 _RANGE: tuple[Reduction, ...] = ("min", "max")
+# Indices are int32. The front end bounds each operation's result, but not the edge layers that move to the nodes.
+_MOST_VALUE_BYTES = 4 << 31
 
 
 class Lowering:
@@ -82,6 +84,11 @@ class Lowering:
 
     def output(self, node: Node) -> Block:
         """A value that the device needs again is made straight into the request's carry."""
+        if node.type.kind is Kind.NODE and self.size(node) >= _MOST_VALUE_BYTES:
+            raise GcodecError(
+                f"{node.name}: {self.bounds.nodes:,} nodes of width {node.type.width:,} are too many numbers for one "
+                "value; lower input.nodes or the width"
+            )
         block = self.blocks[node] = Block("carry" if node in self.part.saved else "arena", self.size(node))
         if block.region == "carry":
             self.carry[node] = block

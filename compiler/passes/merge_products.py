@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gcodec.compiler import limits
 from gcodec.compiler.ir import Graph, Node
 from gcodec.compiler.ops import Activation, Concat, Kind, Linear, Reduce, Round, is_rectifier
 
@@ -17,7 +18,8 @@ def merge_products(graph: Graph) -> Graph:
                     merged = Linear(second.weight @ first.weight, second.weight @ first.bias + second.bias)
                     return node.become(merged, x)
             case Node(op=Reduce("sum" | "mean"), inputs=[Node(op=Linear() as last, inputs=[hidden]), edges]):
-                return _after_reduction(node, last, hidden, edges)
+                if graph.input.nodes * hidden.type.width <= limits.VALUE_ELEMENTS:
+                    return _after_reduction(node, last, hidden, edges)
         return None
 
     return graph.rewrite(rule)
@@ -35,7 +37,7 @@ def _is_codes(x: Node) -> bool:
 
 def _after_reduction(node: Node, last: Linear, hidden: Node, edges: Node) -> Node | None:
     if not isinstance(hidden.op, Activation):
-        return None  # a first layer, which moves to the nodes anyway
+        return None  # such as a first layer, which moves to the nodes anyway
     if not last.bias.any() or (node.op == Reduce("mean") and edges.type.kind is Kind.TABLE and not edges.type.excluded):
         return node.become(last, node.helper("hidden", node.op, hidden, edges))
     (before,) = hidden.inputs
