@@ -1,4 +1,4 @@
-"""Checks and times prebuilt point-cloud bundles on a machine with an NVIDIA GPU. It needs NumPy, safetensors and torch.
+"""Checks and times prebuilt bundles on a machine with an NVIDIA GPU. It needs NumPy, safetensors and torch.
 
     gcodec compile dgcnn.json --device cuda --edge cuda -o dgcnn     # anywhere
     python3 gpu.py dgcnn                                             # there, with this file and that folder alone
@@ -14,9 +14,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +27,14 @@ from torch.nn import functional
 
 SAME_MODEL = 1e-3  # looser than agreement, since near ties swap between engines
 REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
+SCATTERED = {"max": "amax", "min": "amin", "mean": "mean", "sum": "sum"}
+OPERATIONS = "sample", "aggregate", "combine", "pool", "connect", "communicate"
+SAMPLES = 16
 ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu, "leaky_relu": lambda x: functional.leaky_relu(x, 0.2)}
+
+Graph = torch.Tensor | None
+Sample = tuple[np.ndarray, ...]
+Runner = Callable[..., np.ndarray]
 
 
 class Peer(torch.nn.Module):
@@ -36,8 +45,8 @@ class Peer(torch.nn.Module):
         self.architecture = json.loads((bundle / "reference/arch.json").read_text())
         self.tensors, earlier, self.ops = load_file(bundle / "reference/arch.safetensors", device), Counter(), []
         for op in self.architecture["ops"]:
-            if op.get("method") == "random" or "codec" in op or self.architecture["input"]["kind"] != "points":
-                raise SystemExit(f"{bundle}: the peers take points, kNN and exact cuts")
+            if op["op"] not in OPERATIONS or op.get("method") == "random" or "codec" in op:
+                raise SystemExit(f"{bundle}: the peers take only {', '.join(OPERATIONS)}, with kNN and exact cuts")
             self.ops.append((op.get("id", f"{op['op']}{earlier[op['op']]}"), op))
             earlier[op["op"]] += 1
         for prefix in [name[: -len(".norm.bias")] for name in self.tensors if name.endswith(".norm.bias")]:
@@ -83,24 +92,33 @@ class Peer(torch.nn.Module):
             x = self.layer(f"{name}.mlp.{position}", spec, x)
         return x
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def aggregate(self, name: str, op: dict, x: torch.Tensor, table: Graph, edge_index: Graph) -> torch.Tensor:
+        if name in self.passing:
+            if table is not None:
+                targets = torch.arange(len(x), device=x.device)[:, None].expand_as(table)
+                edge_index = torch.stack([table, targets]).flatten(1)
+            return self.passing[name](x, edge_index)
+        if table is not None:
+            sources = x[table]
+            return REDUCTIONS[op["reduce"]](self.message(name, op, x[:, None].expand_as(sources), sources), 1)
+        messages = self.message(name, op, x[edge_index[1]], x[edge_index[0]])
+        places, zeros = edge_index[1, :, None].expand_as(messages), x.new_zeros(len(x), messages.shape[1])
+        return zeros.scatter_reduce(0, places, messages, SCATTERED[op["reduce"]], include_self=False)
+
+    def forward(self, x: torch.Tensor, edge_index: Graph = None) -> torch.Tensor:
         normalize = self.architecture["input"]["normalize"]
         if normalize != "none":
             offsets = x[:, :3] - x[:, :3].mean(0)
             size = (offsets.norm(dim=1) if normalize == "unit_sphere" else offsets.abs()).max()
             x = torch.cat([offsets / size, x[:, 3:]], 1)
-        values = {"input": x}
+        values, table = {"input": x}, None
         for name, op in self.ops:
             if op["op"] == "sample":
                 scores = torch.addmm((x * x).sum(1) * -0.5, x, x.t())
                 scores = scores if op.get("loop", True) else scores.fill_diagonal_(-torch.inf)
                 table = scores.topk(op["k"], dim=1, sorted=False)[1]
-            elif name in self.passing:
-                targets = torch.arange(len(x), device=x.device)[:, None].expand_as(table)
-                x = self.passing[name](x, torch.stack([table, targets]).flatten(1))
             elif op["op"] == "aggregate":
-                sources = x[table]
-                x = REDUCTIONS[op["reduce"]](self.message(name, op, x[:, None].expand_as(sources), sources), 1)
+                x = self.aggregate(name, op, x, table, edge_index)
             elif op["op"] == "combine":
                 x = self.layer(name, op, x)
             elif op["op"] == "pool":
@@ -132,52 +150,117 @@ def check(bundle: Path) -> bool:
     return passed
 
 
-def compare(bundle: Path, device: str, engines: list, rounds: int) -> bool:
+def host_to_host(model: Callable[..., torch.Tensor], device: str) -> Runner:
+    return torch.no_grad()(lambda *sample: model(*(torch.from_numpy(x).to(device) for x in sample)).cpu().numpy())
+
+
+@torch.no_grad()
+def captured(model: Callable[..., torch.Tensor], sample: Sample) -> Runner:
+    """One CUDA graph with its copies from and to pinned memory, which leaves none of torch's overhead."""
+    inputs, graph = [torch.from_numpy(x).pin_memory() for x in sample], torch.cuda.CUDAGraph()
+    for _ in range(2):
+        output = model(*(x.cuda() for x in inputs)).cpu().pin_memory()
+    with torch.cuda.graph(graph):
+        output.copy_(model(*(x.cuda(non_blocking=True) for x in inputs)), non_blocking=True)
+    arrays, result, stream = [x.numpy() for x in inputs], output.numpy(), torch.cuda.current_stream()
+
+    def run(*given: np.ndarray) -> np.ndarray:
+        for array, values in zip(arrays, given, strict=True):
+            array[...] = values
+        graph.replay()
+        stream.synchronize()
+        return result.copy()
+
+    run.model = model  # the graph reads its weights
+    return run
+
+
+def peer(name: str, bundle: Path, device: str, sample: Sample) -> Runner:
+    model = Peer(bundle, device, pyg=name == "PyG")
+    if name == "torch.compile, captured":
+        return captured(torch.compile(model, dynamic=False), sample)
+    if name == "torch.compile":
+        model = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    return host_to_host(model, device)
+
+
+def make_samples(info: Any) -> list[Sample]:
+    """At the bundle's bounds."""
+    random = np.random.default_rng(0)
+    arrays = [random.uniform(-1, 1, (SAMPLES, info.nodes, info.features)).astype(np.float32)]
+    if info.kind == "graph":
+        arrays.append(random.integers(info.nodes, size=(SAMPLES, 2, info.edges)))
+    return list(zip(*arrays, strict=True))
+
+
+def agree(runners: dict[str, Runner], samples: list[Sample]) -> bool:
+    """This also warms each one up."""
+    expected = [runners["gcodec"](*sample) for sample in samples]
+    for name, run in runners.items():
+        errors = [np.abs(run(*x) - y).max() / np.abs(y).max() for x, y in zip(samples, expected, strict=True)]
+        if not statistics.median(errors) <= SAME_MODEL:
+            print(f"  FAILED: {name} differs from gcodec by {statistics.median(errors):.1e}")
+            return False
+    return True
+
+
+def print_times(runners: dict[str, Runner], samples: list[Sample], rounds: int) -> None:
+    times = defaultdict(list)
+    for name, run in list(runners.items()) * rounds:
+        for sample in samples:
+            start = time.perf_counter()
+            run(*sample)
+            times[name].append(time.perf_counter() - start)
+    ratios = {name: statistics.median(values) / statistics.median(times["gcodec"]) for name, values in times.items()}
+    for name, ratio in ratios.items():
+        print(f"  {name:<24}{statistics.median(times[name]) * 1e3:9.3f} ms {ratio:7.2f}x")
+    print(f"  against the fastest peer: {min(x for name, x in ratios.items() if not name.startswith('gcodec')):.2f}x")
+
+
+def print_kernels(run: Runner, samples: list[Sample]) -> None:
+    """Each launch and copy of a request in order, with the time since the one before it ended."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for sample in samples:
+            run(*sample)
+    events = sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.start)
+    count = len(events) // len(samples)
+    for position in range(count):
+        own = [(events[i - 1].time_range, events[i].time_range) for i in range(count + position, len(events), count)]
+        gap = statistics.median(this.start - earlier.end for earlier, this in own)
+        length = statistics.median(this.end - this.start for _, this in own)
+        print(f"    {events[position].name[:40]:<40}{length:8.1f} us, after {gap:.1f}")
+
+
+def compare(bundle: Path, options: argparse.Namespace) -> bool:
     sys.path.insert(0, str(bundle / "device/gcodec.pyz"))
     from gcodec.runtime import load
 
-    def host_to_host(model):
-        return torch.no_grad()(lambda x: model(torch.from_numpy(x).to(device)).cpu().numpy())
-
-    makers = {
-        "torch eager": lambda: Peer(bundle, device),
-        "torch.compile": lambda: torch.compile(Peer(bundle, device), mode="reduce-overhead", dynamic=False),
-        "PyG": lambda: Peer(bundle, device, pyg=True),
-    }
+    torch.compiler.reset()  # or torch stops compiling `Peer.forward` after a few models
     with ExitStack() as opened:
         # The peers ignore a cut, so they are compared with the plan that has none.
         model, both_sides = (
             opened.enter_context(load(path, threads=1, allow_untrained=True)) for path in (bundle / "device", bundle)
         )
-        shape = 16, model.info.nodes, model.info.features
-        clouds = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
-        runners = {"gcodec": model, **{name: host_to_host(makers[name]()) for name in engines}}
+        samples = make_samples(model.info)
+        runners = {"gcodec": model, **{x: peer(x, bundle, options.torch_device, samples[0]) for x in options.peers}}
         if len(both_sides.plan.partitions) > 1:
             runners["gcodec, cut"] = both_sides
-        expected, times = list(map(model, clouds)), {name: [] for name in runners}
-        for name, run in runners.items():  # which also warms each one up
-            errors = [np.abs(run(x) - y).max() / np.abs(y).max() for x, y in zip(clouds, expected)]  # noqa: B905
-            if not statistics.median(errors) <= SAME_MODEL:
-                print(f"  FAILED: {name} differs from gcodec by {statistics.median(errors):.1e}")
-                return False
-        for name, run in list(runners.items()) * rounds:
-            for x in clouds:
-                start = time.perf_counter()
-                run(x)
-                times[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    for name, seconds in medians.items():
-        print(f"  {name:<16}{seconds * 1e3:9.3f} ms {seconds / medians['gcodec']:7.2f}x")
-    print(f"  against the fastest peer: {min(medians[name] for name in engines) / medians['gcodec']:.2f}x")
+        if not agree(runners, samples):
+            return False
+        print_times(runners, samples, options.rounds)
+        if options.kernels:
+            print_kernels(model, samples)
     return True
 
 
 def main() -> None:
-    engines = ["torch eager", "torch.compile"] + ["PyG"] * bool(importlib.util.find_spec("torch_geometric"))
+    engines = ["torch eager", "torch.compile", "torch.compile, captured"]
+    engines += ["PyG"] * bool(importlib.util.find_spec("torch_geometric"))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundles", nargs="+", type=Path)
     parser.add_argument("--peers", nargs="+", choices=engines, default=engines)
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--kernels", action="store_true", help="also time each of gcodec's kernels")
     parser.add_argument("--torch-device", default="cuda", help="cpu only tries out the script")
     options = parser.parse_args()
     torch.set_float32_matmul_precision("highest")  # no TF32
@@ -185,7 +268,7 @@ def main() -> None:
     results = []
     for bundle in options.bundles:
         print(f"{bundle}: measured medians, with {', '.join(options.peers)} on {place}")
-        results.append(check(bundle) and compare(bundle, options.torch_device, options.peers, options.rounds))
+        results.append(check(bundle) and compare(bundle, options))
     sys.exit(not all(results))
 
 
