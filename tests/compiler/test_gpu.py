@@ -1,10 +1,12 @@
 """What is particular to GPUs: their kernels' shapes, their PTX, and the driver. `test_backends` covers meaning."""
 
+import itertools
 import os
 import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -92,7 +94,7 @@ def test_the_ptx_itself_agrees_with_the_reference(driver, compiled, monkeypatch,
 @pytest.mark.parametrize("k", [1, 21, 22, 85, 257, 1024])
 def test_each_shape_of_knn(driver, compiled, k):
     model = compiled(make_source(points(1300, 5), knn(k, loop=False), aggregate("source", "sum")), "cuda")
-    for nodes in (k, k + 1, 1025, 1300):
+    for nodes in sorted({k, k + 1, 1025, 1300}):
         model.check(uniform(nodes, 5).round(1))
 
 
@@ -236,31 +238,37 @@ def assemble(ptx, architecture, folder):
     return {name: (int(registers), int(shared or 0)) for name, registers, shared in found}
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    programs = [
-        lower_side(make_plans(x), "device", find_target("cuda")) for x in (EVERY_KERNEL, *map(random_source, range(5)))
-    ]
-    found = dict.fromkeys(kernel for program in programs for kernel in program.kernels if isinstance(kernel, GpuKernel))
+def kernels_of(source, name):
+    return [x for x in lower_side(make_plans(source), "device", find_target(name)).kernels if isinstance(x, GpuKernel)]
 
-    large_tiles = lower_side(make_plans(EVERY_KERNEL), "device", find_target("jetson-nano")).kernels
-    found |= dict.fromkeys(kernel for kernel in large_tiles if isinstance(kernel, Dense))
 
+def test_one_model_has_every_kind_of_kernel():
     def kinds(base):
         return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}
 
-    assert set(map(type, found)) == {kind for kind in kinds(GpuKernel) if not kind.__abstractmethods__}
-    return {kernel: kernel.generate(f"kernel{index}") for index, kernel in enumerate(found)}
+    assert set(map(type, kernels_of(EVERY_KERNEL, "cuda"))) == {
+        x for x in kinds(GpuKernel) if not x.__abstractmethods__
+    }
 
 
-@pytest.mark.parametrize(
-    ("name", "card"), [*((name, None) for name in GPU_TARGETS), ("cuda", "sm_90"), ("cuda", "sm_120")]
-)
-def test_every_kernel_assembles_within_the_target_s_limits(kernels, tmp_path, name, card):
-    target = find_target(name).gpu
-    used = assemble(ptx_module(kernels, target), card or target.name, tmp_path)
-    assert used.keys() == {function.symbol for function in kernels.values()}
-    assert all(THREADS * count <= target.block_registers and shared <= SHARED_BYTES for count, shared in used.values())
+@pytest.fixture(scope="module")
+def generate():
+    symbols = (f"kernel{index}" for index in itertools.count())
+    return cache(lambda kernel: kernel.generate(next(symbols)))
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(GPU_TARGETS)))
+def test_every_kernel_assembles_within_the_target_s_limits(generate, tmp_path, seed, name):
+    """Each target takes the small and the large tiles of the hardest model, and a random model of its own."""
+    large_tiles = [x for x in kernels_of(EVERY_KERNEL, "jetson-nano") if isinstance(x, Dense)]
+    kernels = *kernels_of(EVERY_KERNEL, "cuda"), *large_tiles, *kernels_of(random_source(seed), name)
+    target, functions = find_target(name).gpu, {kernel: generate(kernel) for kernel in kernels}
+    ptx = ptx_module(functions, target)
+    for card in (target.name, *["sm_90", "sm_120"] * (name == "cuda")):
+        used = assemble(ptx, card, tmp_path)
+        assert used.keys() == {function.symbol for function in functions.values()}
+        for registers, shared in used.values():
+            assert THREADS * registers <= target.block_registers and shared <= SHARED_BYTES
 
 
 def test_a_jetson_s_library_holds_ptx_that_jetpack_4_loads(tmp_path):
@@ -289,8 +297,8 @@ def test_verify_checks_the_replayed_graphs_too(driver, gpu_bundle):
     assert [finding.verdict for finding in verify_bundle(gpu_bundle / "edge")] == ["FAILED"]
 
 
-def test_the_benchmark_script_stands_alone(driver, gpu_bundle, tmp_path):
+def test_the_benchmark_script_stands_alone(driver, gpu_bundle, graph_bundle, tmp_path):
     script = shutil.copy(ROOT / "benchmarks/gpu.py", tmp_path)
     options = "--peers", "torch eager", "PyG", "--rounds", 1, "--torch-device", "cpu"
-    printed = output_of(sys.executable, script, gpu_bundle, *options, cwd=tmp_path)
-    assert "edge, parity: passed" in printed and "against the fastest peer" in printed
+    printed = output_of(sys.executable, script, gpu_bundle, graph_bundle, *options, cwd=tmp_path)
+    assert "edge, parity: passed" in printed and printed.count("against the fastest peer") == 2

@@ -67,7 +67,7 @@ def with_translation(functions, gpu):
 @cache
 def driver():
     """From now on, GPU bundles that this process compiles carry an OpenCL twin, and it loads the double."""
-    os.environ["POCL_WORK_GROUP_METHOD"] = "cbs"  # PoCL 3's default miscompiles some loops that are written as jumps
+    os.environ["POCL_WORK_GROUP_METHOD"] = "loops"  # PoCL 3's default miscompiles some loops that are written as jumps
     double = Double()
     build.ptx_module, os.environ[DRIVER] = with_opencl, double.path
     return double
