@@ -263,6 +263,8 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also time each of gcodec's kernels")
     parser.add_argument("--torch-device", default="cuda", help="cpu only tries out the script")
     options = parser.parse_args()
+    if options.torch_device != "cuda" and (options.kernels or "torch.compile, captured" in options.peers):
+        parser.error("--kernels and the captured peer need a GPU; leave them out, by naming the other --peers")
     torch.set_float32_matmul_precision("highest")  # no TF32
     place = torch.cuda.get_device_name() if options.torch_device == "cuda" else "the CPU"
     results = []
