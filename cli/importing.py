@@ -35,7 +35,9 @@ def import_(
     inputs: Annotated[
         str | None, Option(metavar="x,pos,edge_index,batch,data,none", help="forward's arguments; default: by name")
     ] = None,
-    features: Annotated[int | None, Option(min=1, help="the width of x; default: from the weights")] = None,
+    features: Annotated[
+        int | None, Option(min=0, help="the width of x, or 0 for none; default: from the weights")
+    ] = None,
     nodes: Annotated[int | None, Option(help="the most nodes; a model of points needs it")] = None,
     edges: Annotated[int | None, Option(help="the most edges of a graph")] = None,
     normalize: Annotated[

@@ -4,6 +4,7 @@ import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, TypeGuard
 
 import safetensors.torch
@@ -88,7 +89,9 @@ def load_weights(model: nn.Module, tensors: dict[str, Tensor], path: Path) -> No
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:
-        faults = "; ".join(line.strip(" \t.")[:300] for line in str(error).splitlines()[1:4])
+        faults = "; ".join(
+            shorten(line.strip(" \t."), 300, placeholder=" and more") for line in str(error).splitlines()[1:4]
+        )
         raise GcodecError(
             f"{path} does not fit {type(model).__name__}: {faults}. Check the constructor's arguments"
         ) from None

@@ -144,29 +144,51 @@ def find_example(
     nodes = max(min(_EXAMPLE_NODES, nodes or _EXAMPLE_NODES), 1)
     paths, failures = {module: path for path, module in model.named_modules()}, []
     entered: list[nn.Module] = []
-    for width, layout in itertools.product([features] if features else _widths(model), range(3)):
+    for width, layout in itertools.product(_widths(model) if features is None else [features], range(3)):
         if layout and sum(isinstance(role, str) for role in roles) > 1:
             continue
         parts = _example_parts(roles, nodes if not layout else max(nodes, width + 1), width, layout, normalization)
-        example = [parts[role] if isinstance(role, str) else role[0] for role in roles]
+        example = _in_order(roles, parts)
         entered[:] = [model]
         try:
-            with evaluating(model), register_module_forward_pre_hook(lambda module, _: entered.append(module)):
-                model(*(part.clone() if isinstance(part, Tensor | Data) else part for part in example))
+            with register_module_forward_pre_hook(lambda module, _: entered.append(module)):
+                output = _output(model, example)
         except ImportError:  # of an operator, which the trace will name
-            pass
+            return example
         except Exception as error:
             last = paths.get(entered[-1]) and f" after entering {paths[entered[-1]]} ({type(entered[-1]).__name__})"
-            failures.append(
-                (len(entered), f"with {width} features{last or ''}, it raised {type(error).__name__}: {error}")
-            )
+            failure = f"with {width} features{last or ''}, it raised {type(error).__name__}: {error}"
+            failures.append((len(entered), failure))
             continue
+        if features is None and width and not layout and _differs_without_x(model, roles, parts, output):
+            raise GcodecError(
+                f"{type(model).__name__} computes one thing with x and another with positions alone; say which it "
+                f"was trained on, with --features {width} or --features 0"
+            )
         return example
     _, furthest = max(failures, key=lambda failure: failure[0])
     raise GcodecError(
         f"{type(model).__name__} takes none of the examples tried, which have only float node features and edges; "
         f"{furthest}. State --features and --inputs, or call from_pyg with an example of your own"
     )
+
+
+def _in_order(roles: Sequence[str | tuple[Any]], parts: dict[str, Any]) -> list[Any]:
+    return [parts[role] if isinstance(role, str) else role[0] for role in roles]
+
+
+def _output(model: nn.Module, example: list[Any]) -> Any:
+    with evaluating(model):
+        return model(*(part.clone() if isinstance(part, Tensor | Data) else part for part in example))
+
+
+def _differs_without_x(model: nn.Module, roles: Sequence[str | tuple[Any]], parts: dict[str, Any], output: Any) -> bool:
+    """As a module does that falls back on `pos`, where the weights fit both."""
+    data = parts["data"] and parts["data"].clone().update({"x": None})
+    try:
+        return not torch.equal(output, _output(model, _in_order(roles, parts | {"x": None, "data": data})))
+    except Exception:  # it needs x
+        return False
 
 
 def _roles(model: nn.Module, inputs: Sequence[str] | None, say: Callable[[str], None]) -> list[str | tuple[Any]]:

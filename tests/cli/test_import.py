@@ -142,15 +142,22 @@ def test_a_file_with_a_lazy_layer_and_its_own_argument_names(tmp_path):
     assert read_source(tmp_path / "imported/Net/arch.json").architecture.labels == ["café, black", "tea"]
 
 
-def test_edge_weights_of_a_data_are_not_dropped(tmp_path):
-    (tmp_path / "weighted.py").write_text(
+def test_what_a_data_holds_is_not_guessed(tmp_path):
+    (tmp_path / "of_data.py").write_text(
         "from torch_geometric.nn import GraphConv\n"
-        "class Net(GraphConv):\n"
+        "class Weighted(GraphConv):\n"
         "    def forward(self, data):\n"
         "        return super().forward(data.x, data.edge_index, data.edge_weight)\n"
+        "class Either(GraphConv):\n"
+        "    def forward(self, data):\n"
+        "        return super().forward(data.pos if data.x is None else data.x, data.edge_index)\n"
     )
     torch.save(pyg_models.GraphConv(3, 2).state_dict(), "net.pt")
-    assert "it reads edge_weight" in fails("import", "weighted:Net", "--arg", 3, "--arg", 2, "--weights", "net.pt")
+    options = "--arg", 3, "--arg", 2, "--weights", "net.pt", "--nodes", 50, "--edges", 99
+    assert "it reads edge_weight" in fails("import", "of_data:Weighted", *options)
+    assert "--features 3 or --features 0" in fails("import", "of_data:Either", *options)
+    for features, columns in ((0, "pos (3)"), (3, "x (3)")):
+        assert f"Columns: {columns}." in succeeds("import", "of_data:Either", *options, "--features", features)
 
 
 class DenseDgcnn(nn.Module):
