@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +28,14 @@ def check_same_model(
             raise SystemExit(f"{name} differs from gcodec by {error:.1e} on {source.name}")
 
 
-def compare(path: Path, threads: int, target: str, rounds: int, names: Sequence[str]) -> None:
-    source = read_source(path)
+def resized(source: Source, nodes: int) -> Source:
+    """A graph keeps its mean degree."""
+    spec = source.architecture.input
+    edges = {"edges": spec.edges * nodes // spec.nodes} if spec.kind == "graph" else {}
+    return replace(source, architecture=source.architecture.with_input(nodes=nodes, **edges))
+
+
+def compare(source: Source, threads: int, target: str, rounds: int, names: Sequence[str]) -> None:
     samples = samples_of(source)
     written = {name: PEERS[name](source, threads, False) for name in names}
     hoisted = {f"{name}, hoisted": PEERS[name](source, threads, True) for name in names if name in HOISTED_PEERS}
@@ -53,10 +60,11 @@ def main() -> None:
     parser.add_argument("--target", default="host")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--nodes", type=int, help="default: each model's bound")
     options = parser.parse_args()
-    for path in options.architectures:
+    for source in map(read_source, options.architectures):
         for threads in options.threads:
-            compare(path, threads, options.target, options.rounds, options.peers)
+            compare(resized(source, options.nodes) if options.nodes else source, threads, options.target, options.rounds, options.peers)
 
 
 if __name__ == "__main__":
