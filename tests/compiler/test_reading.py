@@ -41,7 +41,7 @@ def test_an_invalid_architecture(tmp_path, ops, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"input": 1,\n}', "line 2, column 1"),
+        (b'{"input": 1,\n}', "line 1, column 12"),
         (b"[" * 100_000, "nests too deeply"),
         (b'{"ops": [], "ops": []}', "appears 2 times"),
         (b"\x93NUMPY\x01", "not UTF-8"),

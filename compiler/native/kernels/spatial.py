@@ -24,6 +24,7 @@ from gcodec.compiler.native.kernels.script import (
     convert,
     differs,
     equal,
+    lanes_of,
     least,
     let,
     loop,
@@ -113,10 +114,14 @@ class _Walk:
             )
 
     def check_extent(self) -> None:
-        """A walk skips far pairs, whose distances may overflow all the same."""
-        low, high, features = self.layout.low(0), self.layout.high(0), range(self.layout.width)
-        sides = [self._number(self.records, high + x) - self._number(self.records, low + x) for x in features]
-        self.frame.fail_if(self._squared(sides) >= splat(INFINITY_BITS, self.lanes), Status.OVERFLOW)
+        """A walk skips far pairs, whose distances may overflow all the same.
+
+        It uses scalars, since LLVM computes a vector of equal values in one lane, and junk in the others can overflow.
+        """
+        corners, features = (self.layout.low(0), self.layout.high(0)), range(self.layout.width)
+        low, high = ([bits(self.records.load(corner + x), "float32") for x in features] for corner in corners)
+        sides = [b - a for a, b in zip(low, high, strict=True)]
+        self.frame.fail_if(self._squared(sides) >= INFINITY_BITS, Status.OVERFLOW)
 
     def _ranked(self, slot: Expr) -> Expr:
         return self.ranked.load(slot * self.lanes, self.lanes)
@@ -227,7 +232,7 @@ class _Walk:
 
     def _squared(self, differences: list[Expr]) -> Expr:
         """Boxes and points round in the same steps, so no point's key is less than its box's."""
-        total = splat(-0.0, self.lanes)
+        total = splat(-0.0, lanes_of(differences[0]))
         for difference in map(let, differences):
             total = multiply_add(difference, difference, total)
         return bits(total, "int32")
