@@ -29,6 +29,9 @@ def expected(written: Mapped, best: Mapped, objective: str | None, setting: str,
     line(f"Expected for {setting}:")
     title = f"{'compiled, the' if objective else 'with --map latency, the'} best{f' for {objective}' * bool(objective)}"
     rows = [("the file's cuts", written.expected), (f"{title}: {describe_cuts(best.architecture)}", best.expected)]
+    if written.architecture == best.architecture:
+        name = f"the file's cuts, which are the best for {objective or 'latency'}"
+        rows = [(f"{name}: {describe_cuts(best.architecture)}", best.expected)]
     for name, cost in rows:
         energy = (
             f"{_thousandths(cost.joules)} mJ on the device ({cost.energy_basis})" if cost.joules else "energy unknown"

@@ -22,6 +22,7 @@ from gcodec.runtime.errors import GcodecError
 Objective = Literal["latency", "throughput", "energy"]
 OBJECTIVES: tuple[Objective, ...] = get_args(Objective)
 _FREE = Cost(0.0, 0.0, Load(0.0, 0.0, 0.0, 0.0))
+_RESOURCES = *Load._fields, "window"
 _MOST_REJECTED = 8
 
 
@@ -108,10 +109,8 @@ class _Choices:
         bound = max(map(sum, zip(*loads, strict=True))) * (1 + 1e-9)
         # The least that each resource must still take on, which rules most loads out early.
         back = self._graph.reverse(copy=False)
-        ahead = [
-            nx.single_source_dijkstra_path_length(back, self._result, weight=resource) for resource in Load._fields
-        ]
-        labels = {_START: [(tuple(_FREE.load), [_START])]}
+        ahead = [nx.single_source_dijkstra_path_length(back, self._result, weight=name) for name in _RESOURCES]
+        labels = {_START: [(_FREE.periods, [_START])]}
         for state in nx.topological_sort(self._graph):
             front: list[tuple[tuple[float, ...], list[_State]]] = labels.setdefault(state, [])
             room = [bound - remaining[state] for remaining in ahead]
@@ -171,6 +170,6 @@ class _Choices:
     def _add(self, start: _State, end: _State, cost: Cost, made: int) -> None:
         if start not in self._graph and start not in (_START, self._end):
             self._found.append(start)
-        self._graph.add_edge(
-            start, end, seconds=cost.seconds, joules=cost.joules, load=cost.load, made=made, **cost.load._asdict()
-        )
+        load = cost.periods
+        each = dict(zip(_RESOURCES, load, strict=True))
+        self._graph.add_edge(start, end, seconds=cost.seconds, joules=cost.joules, load=load, made=made, **each)

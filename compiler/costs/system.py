@@ -15,6 +15,7 @@ from gcodec.compiler.ops import Array
 from gcodec.runtime.cost import Conditions, Load, Route, Transfer
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import file_name, write_whole
+from gcodec.runtime.pipeline import MOST_IN_FLIGHT
 from gcodec.targets.target import Target, find_target
 
 PREDICTOR, MEASUREMENTS = "predictor.safetensors", "measurements.jsonl"
@@ -38,6 +39,11 @@ class Cost(NamedTuple):
     seconds: float
     joules: float
     load: Load
+
+    @property
+    def periods(self) -> tuple[float, ...]:
+        """A pipeline's results are no closer than any of these. On a long link, its window is what limits it."""
+        return *self.load, self.seconds / MOST_IN_FLIGHT
 
 
 class Item(NamedTuple):
@@ -103,13 +109,13 @@ class System:
         efforts = [Effort(*map(sum, zip(*(item.efforts[side] for item in items), strict=True))) for side in (0, 1)]
         cost = self.cost(efforts, route_of(items).transfers, conditions)
         used = self.machines[: 1 + any(item.transfer for item in items)]
-        unmeasured = [machine.target.name for machine in used if not machine.table]
+        unmeasured = dict.fromkeys(machine.target.name for machine in used if not machine.table)
         source = f"from the specification of {' and '.join(unmeasured)}" if unmeasured else FROM_TABLE
         has_sensor = bool(self.table and self.table.device and self.table.device.idle_watts)
         basis = "estimated" if unmeasured else "predicted"
         joules = cost.joules if self.power else None
         return Expectation(
-            cost.seconds, joules, cost.load.throughput, basis, basis if has_sensor else "estimated", source
+            cost.seconds, joules, 1 / max(cost.periods), basis, basis if has_sensor else "estimated", source
         )
 
     def expect(self, architecture: Architecture, conditions: Conditions) -> Expectation:

@@ -1,14 +1,14 @@
 """Measures random architectures on a real pair, in batches, keeping each result as it comes."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 
 from gcodec.compiler.costs.bench import Hosts, Pair, open_pair
-from gcodec.compiler.costs.system import CostsFolder, System
+from gcodec.compiler.costs.system import MEASUREMENTS, CostsFolder, System
 from gcodec.runtime.errors import GcodecError
 from gcodec.runtime.files import locked
 from gcodec.runtime.manifest import SIDES
-from gcodec.search.predictor.records import MEASUREMENTS, MOST_ARCHITECTURES, Record, Records
+from gcodec.search.predictor.records import MOST_ARCHITECTURES, Record, Records
 from gcodec.search.predictor.trials import Draws, lifelike
 
 _BATCH = 32
@@ -35,6 +35,11 @@ def collect(
         records = Records(folder)
         tried = {record.index for record in records.items}
         missing = [index for index in range(count) if index not in tried]
+        if len(missing) < count:
+            say(
+                f"{count - len(missing):,} of the {count:,} were tried earlier, and stay as they were drawn. To add "
+                "another input or space, raise --count; to replace them, pass --restart."
+            )
 
         def measure(total: int, trials: Iterator[Record], title: str) -> None:
             for done in range(0, total, _BATCH):
@@ -63,15 +68,19 @@ def _check_pair(pair: Pair, system: System, folder: CostsFolder) -> None:
 
 def _measure(pair: Pair, records: Records, batch: list[Record], say: Callable[[str], None]) -> None:
     trials = [(lifelike(record.architecture, record.index), record.conditions) for record in batch]
-    failures = 0
-    for record, found in zip(batch, pair.measure(trials), strict=True):
-        if isinstance(found, GcodecError):
-            say(f"Architecture {record.index} failed, and is skipped: {found}")
-            failures += 1
-            # So many in a row are the fault of the pair, and marking them as tried would lose them for good.
-            if failures == _FAILURES_IN_A_ROW:
-                raise GcodecError(f"{failures} architectures in a row failed; the last: {found}")
-            records.add(record.model_copy(update={"seconds": None, "error": str(found)}))
-        else:
-            failures = 0
-            records.add(record.model_copy(update=found._asdict()))
+    outcomes = zip(batch, pair.measure(trials), strict=True)
+    fault = None
+    for has_failed, group in groupby(outcomes, lambda outcome: isinstance(outcome[1], GcodecError)):
+        run = list(group)
+        # So many in a row are the fault of the pair, and marking them as tried would lose them for good.
+        if has_failed and len(run) >= _FAILURES_IN_A_ROW:
+            fault = GcodecError(f"{len(run)} architectures in a row failed; the last: {run[-1][1]}")
+            continue
+        for record, found in run:
+            if isinstance(found, GcodecError):
+                say(f"Architecture {record.index} failed, and is skipped: {found}")
+                records.add(record.model_copy(update={"seconds": None, "error": str(found)}))
+            else:
+                records.add(record.model_copy(update=found._asdict()))
+    if fault:
+        raise fault

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from gcodec.compiler.arch import Architecture
 from gcodec.compiler.costs.cuts import without_cuts
-from gcodec.compiler.costs.system import CostsFolder
+from gcodec.compiler.costs.system import MEASUREMENTS, CostsFolder
 from gcodec.compiler.costs.table import Made, Positive, check_fits
 from gcodec.runtime.cost import Conditions
 from gcodec.runtime.errors import GcodecError
@@ -16,7 +16,6 @@ from gcodec.runtime.files import write_whole
 from gcodec.search.space import fingerprint
 from gcodec.targets.schema import Strict, validate
 
-MEASUREMENTS = "measurements.jsonl"
 MOST_ARCHITECTURES = 100_000
 _FILE_BYTES = 1 << 30
 _TEST_SHARE, _VALIDATION_SHARE = 0.3, 0.1

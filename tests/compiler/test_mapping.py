@@ -15,6 +15,7 @@ from gcodec.compiler.plans import make_plans
 from gcodec.compiler.samples import trial_samples
 from gcodec.runtime.cost import Conditions, Power, Route, Transfer
 from gcodec.runtime.errors import GcodecError
+from gcodec.runtime.pipeline import MOST_IN_FLIGHT
 from gcodec.search.predictor.placing import sends_input
 from gcodec.targets.target import find_target
 from support.models import COMMUNICATE, aggregate, combine, connect, knn, make_source, points, pool, random_source
@@ -42,11 +43,18 @@ def every_mapping(architecture):
 @pytest.mark.parametrize("seed", [seed for seed in range(48) if seed % 8 < 3])
 def test_a_mapping_equals_exhaustive_search(seed):
     architecture = random_source(seed, extended=seed % 2).architecture
-    conditions = Conditions(10 ** (5.5 + seed % 5 * 0.7), 1e-3 * (seed % 2), 1 + seed % 3)
+    conditions = Conditions(10 ** (5.5 + seed % 5 * 0.7), (0, 1e-3, 0, 0.3)[seed % 4], 1 + seed % 3)
     everything = [UNEVEN.expect(mapping, conditions) for mapping in every_mapping(architecture)]
     for objective, score in SCORES.items():
         chosen = best_mapping(architecture, UNEVEN, conditions, objective).expected
         assert score(chosen) == pytest.approx(min(map(score, everything)), rel=1e-9), objective
+
+
+def test_a_long_link_carries_only_a_window_of_requests():
+    architecture = make_source(points(256), combine(128), combine(128), pool("max")).architecture
+    near, far = (best_mapping(architecture, SYSTEM, Conditions(1e9, delay), "throughput") for delay in (0, 1))
+    assert COMMUNICATE["op"] in [op.op for op in near.architecture.ops] and far.architecture == architecture
+    assert SYSTEM.expect(near.architecture, Conditions(1e9, 1)).throughput == pytest.approx(MOST_IN_FLIGHT, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(40))

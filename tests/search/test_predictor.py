@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gcodec.compiler import reference
-from gcodec.compiler.costs.bench import Hosts, Pair
+from gcodec.compiler.costs.bench import Hosts, Measurement, Pair
 from gcodec.compiler.costs.system import PREDICTOR, CostsFolder
 from gcodec.runtime import load
 from gcodec.runtime.cost import Conditions
@@ -39,7 +39,7 @@ reduce = [["max"]]
 def learnt(tmp_path_factory):
     folder = profiled_folder(tmp_path_factory.mktemp("costs"), watts=lambda _: 6.0, idle_watts=2.0)
     pretend_to_collect(folder, 200)
-    train(folder, Recipe(epochs=25, width=16))
+    train(folder, Recipe(epochs=60, width=16))
     return folder
 
 
@@ -138,6 +138,15 @@ def test_a_collection_keeps_what_it_measured_and_skips_a_failure(tmp_path, monke
         collect(folder, draws, 7, Hosts(threads=2))
     with pytest.raises(GcodecError, match="5 measurements are too few"):
         train(folder, Recipe(1, 8))
+
+
+def test_a_run_of_failures_stops_a_collection_and_is_tried_again(tmp_path, monkeypatch):
+    folder, good = profiled_folder(tmp_path, "host", "host"), Measurement(1.0, None, 1.0, 0.0, 0)
+    monkeypatch.setattr(Pair, "measure", lambda *_: [good, *[GcodecError("unplugged")] * 4, good])
+    monkeypatch.setattr("gcodec.search.predictor.collect.lifelike", lambda *_: None)
+    with pytest.raises(GcodecError, match=r"4 architectures in a row failed.*unplugged"):
+        collect(folder, DRAWS, 6, Hosts(threads=1))
+    assert [x.index for x in Records(folder).items] == [0, 5]
 
 
 def offloading_folder(path):
