@@ -64,7 +64,13 @@ def main() -> None:
     options = parser.parse_args()
     for source in map(read_source, options.architectures):
         for threads in options.threads:
-            compare(resized(source, options.nodes) if options.nodes else source, threads, options.target, options.rounds, options.peers)
+            compare(
+                resized(source, options.nodes) if options.nodes else source,
+                threads,
+                options.target,
+                options.rounds,
+                options.peers,
+            )
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ class Link:
     joining: list[Work] = field(default_factory=list)
     reads_parts: bool = False  # so that a concat before it costs nothing
     pooled_work: list[Work] | None = None  # in place of `work` and a pool's, when that pool is its one reader
+    is_bare: bool = False  # its work ends with a product that has no activation
     zeros: float = 0.0  # their expected share of its value
     is_computed: bool = False
 
@@ -106,13 +107,14 @@ class Chain:
             case arch.Aggregate():
                 link.work = kernels.aggregate(operation, x, graph, link.is_computed)
                 if operation.mlp:
+                    link.is_bare = link.work[-1].family == "dense"
                     link.is_computed, link.zeros = True, _zeros(operation.mlp[-1]) * (operation.reduce == "min" or 0.4)
                 else:
                     link.joining = [kernels.rows(value)] * (len(operation.message) > 1)
                     link.zeros = features[0].zeros * 0.5
             case arch.Combine():
                 link.work, link.reads_parts, link.is_computed = [kernels.dense(x, value.width)], True, True
-                link.zeros = _zeros(operation)
+                link.zeros, link.is_bare = _zeros(operation), operation.act == "none"
                 if x.kind is Kind.NODE:
                     link.pooled_work = [link.work[0]._replace(family="pooled_dense")]
             case arch.Pool():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gcodec.compiler import arch, ops
 from gcodec.compiler.costs.chain import Chain, members
+from gcodec.compiler.costs.kernels import merged_depths
 from gcodec.compiler.costs.table import Machine
 from gcodec.compiler.costs.work import Work
 from gcodec.runtime.cost import Transfer
@@ -45,6 +46,7 @@ class Segment:
     read_twice: int = 0
     made: int = 0
     pools: dict[int, int] = field(default_factory=dict)  # by the position that each reads
+    layers: dict[int, tuple[tuple[int, list[Work]], ...]] = field(default_factory=dict)  # runs of them, likewise
     efforts: dict[int, Effort] = field(default_factory=dict)
     total: Effort = field(default_factory=Effort)
 
@@ -64,12 +66,18 @@ class Segment:
         link = chain.links[position]
         plain, joining, pooled = self.costs.efforts(self.side, position)
         effort = plain.plus(joining) if self.whole & value else plain
-        if link.pooled_work and position in self.pools and not (self.kept | self.read_twice) & value:
-            effort, saved = pooled, self.efforts.pop(self.pools[position])
+        work, has_one_reader = link.work, not (self.kept | self.read_twice) & value
+        if link.pooled_work and position in self.pools and has_one_reader:
+            work, effort, saved = link.pooled_work, pooled, self.efforts.pop(self.pools[position])
             self.total = self.total.plus(Effort(-saved.seconds, -saved.joules))
         if isinstance(link.node.op, ops.Pool):
             self.pools[link.reads.bit_length() - 1] = position
         self.efforts[position], self.total = effort, self.total.plus(effort)
+        run = ((position, work), *(self.layers.get(position, ()) if link.is_bare and has_one_reader else ()))
+        if len(run) > 1:
+            self._merge(run)
+        if chain.architecture.ops[position].op == "combine":
+            self.layers[link.reads.bit_length() - 1] = run
         self.read_twice |= self.read & link.reads
         self.read |= link.reads
         self.whole |= 0 if link.reads_parts else link.reads
@@ -81,6 +89,16 @@ class Segment:
             self.prepend(table)
         return True
 
+    def _merge(self, run: Sequence[tuple[int, list[Work]]]) -> None:
+        """Costs again a run of operations, by position, whose last products have nothing between them."""
+        depth, widths = int(run[0][1][-1].sizes[-2]), [int(work[-1].sizes[-1]) for _, work in run]
+        depths = merged_depths(depth, widths, [True] * len(run))
+        for (position, (*before, product)), depth, width in zip(run, depths, widths, strict=True):
+            left = [product._replace(sizes=(*product.sizes[:-2], depth, width))] if depth else []
+            effort, earlier = self.costs.effort(self.side, before + left), self.efforts[position]
+            self.efforts[position] = effort
+            self.total = self.total.plus(effort).plus(Effort(-earlier.seconds, -earlier.joules))
+
     def preparing(self) -> Effort:
         """Sorting the input's edges, which each partition does for itself."""
         chain = self.costs.chain
@@ -88,7 +106,7 @@ class Segment:
 
     def copy(self) -> "Segment":
         twin = Segment(self.costs, self.side, self.kept)
-        vars(twin).update(vars(self), pools=dict(self.pools), efforts=dict(self.efforts))
+        vars(twin).update(vars(self), pools=dict(self.pools), layers=dict(self.layers), efforts=dict(self.efforts))
         return twin
 
 

@@ -22,7 +22,6 @@ ALGEBRA: tuple[Pass, ...] = (
     fold_batch_norm,
     merge_products,
     hoist_edge_layers,
-    merge_products,
     separate_messages,
     flatten_concats,
     hoist_repeats,

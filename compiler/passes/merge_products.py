@@ -3,8 +3,18 @@
 import numpy as np
 
 from gcodec.compiler import limits
+from gcodec.compiler.arch import Reduction
 from gcodec.compiler.ir import Graph, Node
-from gcodec.compiler.ops import Activation, Concat, Kind, Linear, Reduce, Round, is_rectifier
+from gcodec.compiler.ops import Activation, Concat, Kind, Linear, Reduce, Round, Type, is_rectifier
+
+
+def is_worth_merging(depth: int, middle: int, width: int) -> bool:
+    return depth * width <= middle * (depth + width)
+
+
+def adds_bias_once(reduction: Reduction, graph: Type) -> bool:
+    """Whether a layer's bias comes through that reduction as it is, on every node."""
+    return reduction == "mean" and graph.kind is Kind.TABLE and not graph.excluded
 
 
 def merge_products(graph: Graph) -> Graph:
@@ -13,13 +23,13 @@ def merge_products(graph: Graph) -> Graph:
             return None
         match node:
             case Node(op=Linear() as second, inputs=[Node(op=Linear() as first, inputs=[x])]):
-                is_cheaper = len(second.bias) * x.type.width <= first.weight.size + second.weight.size
+                is_cheaper = is_worth_merging(x.type.width, len(first.bias), len(second.bias))
                 if is_cheaper and _is_moderate(first) and _is_moderate(second) and not _is_codes(x):
                     merged = Linear(second.weight @ first.weight, second.weight @ first.bias + second.bias)
                     return node.become(merged, x)
-            case Node(op=Reduce("sum" | "mean"), inputs=[Node(op=Linear() as last, inputs=[hidden]), edges]):
+            case Node(op=Reduce("sum" | "mean" as how), inputs=[Node(op=Linear() as last, inputs=[hidden]), edges]):
                 if graph.input.nodes * hidden.type.width <= limits.VALUE_ELEMENTS:
-                    return _after_reduction(node, last, hidden, edges)
+                    return _after_reduction(node, last, hidden, edges, adds_bias_once(how, edges.type))
         return None
 
     return graph.rewrite(rule)
@@ -35,10 +45,10 @@ def _is_codes(x: Node) -> bool:
     return any(isinstance(part.op, Round) for part in (x.inputs if isinstance(x.op, Concat) else (x,)))
 
 
-def _after_reduction(node: Node, last: Linear, hidden: Node, edges: Node) -> Node | None:
+def _after_reduction(node: Node, last: Linear, hidden: Node, edges: Node, keeps_bias: bool) -> Node | None:
     if not isinstance(hidden.op, Activation):
         return None  # such as a first layer, which moves to the nodes anyway
-    if not last.bias.any() or (node.op == Reduce("mean") and edges.type.kind is Kind.TABLE and not edges.type.excluded):
+    if keeps_bias or not last.bias.any():
         return node.become(last, node.helper("hidden", node.op, hidden, edges))
     (before,) = hidden.inputs
     if not (is_rectifier(hidden.op.act) and isinstance(before.op, Linear)):

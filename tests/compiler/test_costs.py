@@ -40,7 +40,7 @@ def test_every_target_has_an_estimate(name):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_the_costed_layers_are_those_that_the_passes_leave(seed):
+def test_the_costed_layers_are_those_that_the_passes_leave(seed, monkeypatch):
     source = random_source(seed)
     nodes = source.architecture.input.nodes
     compiled = 0
@@ -51,14 +51,9 @@ def test_the_costed_layers_are_those_that_the_passes_leave(seed):
             graph = node.inputs[0].type
             edges = nodes * graph.degree(nodes) if graph.width else source.architecture.input.edges
             compiled += edges * sum(layer.weight.size for layer in node.op.layers)
-    chain, items = System(PI, PI).items(source.architecture)
-    costed = sum(
-        math.prod(x.sizes) * (work.EDGE_LAYER_K if x.family == "edge_layer" else 1)
-        for item in items
-        if item.kind in ("combine", "aggregate")
-        for x in chain.links[item.position].work
-        if x.family in ("dense", "vector", "edge_layer")
-    )
+    rows = {"dense": 1, "pooled_dense": 1, "vector": 1, "edge_layer": work.EDGE_LAYER_K}
+    monkeypatch.setattr(Machine, "_seconds", lambda _, x: math.prod(x.sizes) * rows.get(x.family, 0))
+    costed = sum(effort.seconds for item in System(PI, PI).items(source.architecture)[1] for effort in item.efforts)
     # A pooled vector that is joined to every node is multiplied once, which the cost model does not know.
     is_broadcast = any(type(node.op).__name__ == "Repeat" for node in source.graph.nodes)
     assert costed == pytest.approx(compiled) or (is_broadcast and costed > compiled)
@@ -84,7 +79,7 @@ def test_a_table_is_exact_at_its_entries_and_between_them_elsewhere():
 def test_energy_goes_by_operation_and_the_edge_costs_idle_power(tmp_path):
     watts = {"watts": lambda family: 9.0 if "dense" in family else 3.0, "idle_watts": 2.0}
     system = profiled_folder(tmp_path, **watts).system()
-    heavy = [combine(512), combine(512), pool("max")]
+    heavy = [combine(512, act="relu"), combine(512), pool("max")]
     local = system.expect(make_source(points(1024), *heavy).architecture, Conditions())
     assert local.energy_basis == "predicted" and 8.9 < local.joules / local.seconds < 9
     remote = system.expect(
@@ -143,7 +138,8 @@ def uncompiled(monkeypatch):
 
 
 def test_a_layer_that_only_selects_columns_does_not_hide_the_input(tmp_path, uncompiled):
-    source = make_source(points(1024, 6), combine(3), COMMUNICATE, combine(64), combine(1024), pool("max"))
+    heavy = combine(64, act="relu"), combine(1024), pool("max")
+    source = make_source(points(1024, 6), combine(3), COMMUNICATE, *heavy)
     options = "--device", "pi3", "--edge", "i7", "--keep-input-local"
     fails("compile", save(source, tmp_path / "mixes.json"), *options, "--map", "latency")
     source.weights["combine0.weight"] = np.eye(3, 6, dtype=np.float32)

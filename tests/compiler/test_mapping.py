@@ -112,7 +112,7 @@ def test_ids_that_name_a_cut_or_clash_with_a_new_one_survive():
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_a_model_with_no_room_for_a_cut_stays_on_the_device(objective, monkeypatch):
-    architecture = make_source(points(1024), *[combine(64)] * 20, pool("max")).architecture
+    architecture = make_source(points(1024), *[combine(64, act="relu")] * 20, pool("max")).architecture
     monkeypatch.setattr(limits, "OPERATIONS", 21)
     assert best_mapping(architecture, UNEVEN, Conditions(1e9), objective).architecture == architecture
 
