@@ -71,7 +71,7 @@ class Explorer:
         One that breaks a constraint keeps any step that brings it nearer.
         """
         random, end = np.random.default_rng([self._seed, 1]), len(self.trials) + trials
-        walks = [_Walk(*leader) for leader in islice(self.goal.leaders(self.trials), leaders)]
+        walks = [_Walk(*leader) for leader in islice(self.goal.leaders(self.trials, hedged=False), leaders)]
         while len(self.trials) < end:
             steps = [(walk, design) for walk in walks if (design := self._step(walk, random))][: end - len(self.trials)]
             if not steps:

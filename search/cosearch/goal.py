@@ -14,6 +14,7 @@ from gcodec.search.space import Design, fingerprint
 FAILED = -1.0  # the paper's score for a candidate that breaks a constraint
 # Finalists are the best under these multiples of the cost's weight in turn, which spreads them along the front.
 _LADDER = (1, 0, 4, 0.5, 2, 8, 16)
+_SLOWEST_SHARE = 0.25
 
 Basis = Literal["measured", "predicted", "estimated"]
 
@@ -79,10 +80,11 @@ class Goal:
     def score(self, candidate: Candidate) -> float:
         return max(self.score_at(candidate, link) for link in range(len(self.links)))
 
-    def leaders(self, candidates: Sequence[Candidate]) -> Iterator[tuple[int, Candidate]]:
+    def leaders(self, candidates: Sequence[Candidate], hedged: bool = True) -> Iterator[tuple[int, Candidate]]:
         """Each architecture once, with the link that it leads at. Where none meets the limits, the nearest lead.
 
         Point counts take turns, since shared weights that were trained on thinned clouds cannot tell what more gain.
+        Nor do they tell what a larger model gains, so if `hedged`, a turn that ignores cost takes one of the slowest.
         """
         left, counts = list(candidates), sorted({x.architecture.input.nodes for x in candidates}, reverse=True)
         turns = itertools.cycle(itertools.product(_LADDER, counts))
@@ -90,6 +92,8 @@ class Goal:
             if not left:
                 return
             own = [x for x in left if x.architecture.input.nodes == count and self.score_at(x, link) > FAILED]
+            if hedged and not multiple:
+                own = sorted(own, key=lambda x: -x.placements[link].seconds)[: math.ceil(_SLOWEST_SHARE * len(own))]
             best = max(own or left, key=lambda x: (self.score_at(x, link, multiple), -x.placements[link].seconds))
             left = [other for other in left if other.key != best.key]
             yield link, best

@@ -203,12 +203,13 @@ def test_evolution_climbs_where_random_search_does_not(inputs):
     assert late["evolution"] > late["random"] + 0.08
 
 
-def test_finalists_come_from_each_point_count_though_the_supernet_prefers_one(inputs):
-    explorer, _ = explorer_of(inputs, "random", lambda x: 256 / x.input.nodes)
-    explorer.search_operations(20)
+def test_finalists_come_from_each_point_count_and_include_a_large_one(inputs):
+    explorer, _ = explorer_of(inputs, "random", lambda x: 256 / x.input.nodes / len(x.ops))
+    explorer.search_operations(30)
     finalists = choose_finalists(explorer.goal, explorer.trials, 4, None, len)
     assert [x.architecture.input.nodes for x in finalists] == [1024, 512, 256, 1024]
-    assert len({x.key for x in finalists}) == 4
+    rivals = [x.placements[0].seconds for x in explorer.trials if x.architecture.input.nodes == 1024]
+    assert finalists[0].placements[0].seconds < np.percentile(rivals, 70) < finalists[3].placements[0].seconds
 
 
 def test_a_finalist_that_measures_too_slow_is_replaced(inputs):
