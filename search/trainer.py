@@ -47,7 +47,7 @@ class Trainer(nn.Module):
         make_model: Callable[[Architecture, float], HoistedModel] = HoistedModel,
     ) -> None:
         super().__init__()
-        _keep_freed_memory()
+        keep_freed_memory()
         torch.manual_seed(recipe.seed)
         self.recipe, self.device, self.input = recipe, device, architecture.input
         self.model = make_model(architecture, recipe.dropout)
@@ -155,7 +155,7 @@ class Trainer(nn.Module):
         return (losses * is_labelled).sum() / is_labelled.sum().clamp(min=1)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and faulting it in again takes a third of a step."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
