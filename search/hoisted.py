@@ -92,7 +92,15 @@ def _hoisted(module: Aggregate, x: Tensor, table: Tensor) -> Tensor:
         other = other + weight * (part != "target")
     centre = x.detach().mean(0)  # far from the origin, the two products would cancel
     x, bias = x - centre, layer.bias + (own + other) @ centre
-    if isinstance(norm := layer.norm, BatchNorm):
+    if isinstance(norm := layer.norm, BatchNorm) and norm.training and len(own) < x.shape[1]:
+        # The products are narrower than the features, so their statistics cost less.
+        targets, sources = torch.addmm(bias, x, own.T), x @ other.T
+        mean, variance = _sum_statistics(targets, sources, table)
+        norm.track(mean, variance, table.numel())
+        scale = norm.weight / torch.sqrt(variance + norm.eps)
+        reduced = _reduced(sources * scale, table, module.reduction)
+        return layer.activate(torch.addcmul(reduced, targets, scale).add_(norm.bias - mean * scale))
+    if isinstance(norm, BatchNorm):
         mean, variance = norm.running_mean, norm.running_var
         assert mean is not None and variance is not None
         if norm.training:
@@ -103,10 +111,22 @@ def _hoisted(module: Aggregate, x: Tensor, table: Tensor) -> Tensor:
     return layer.activate(torch.addmm(_reduced(x @ other.T, table, module.reduction), x, own.T).add_(bias))
 
 
+def _source_shares(x: Tensor, table: Tensor) -> Tensor:
+    """The share of all edges that start at each node."""
+    return x.new_zeros(len(x)).index_add_(0, table.flatten(), x.new_ones(table.numel())) / table.numel()
+
+
+def _sum_statistics(targets: Tensor, sources: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of `targets_i + sources_j` over all edges."""
+    shares = _source_shares(targets, table)
+    mean = targets.mean(0) + shares @ sources
+    square = (targets * targets.add(_reduced(sources, table, "mean"), alpha=2)).mean(0) + shares @ sources.square()
+    return mean, (square - mean.square()).clamp(min=0)
+
+
 def _edge_statistics(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and variance of `weight·[x_i, x_j] + bias` over all edges, from the moments of the features."""
-    uses = x.new_zeros(len(x)).index_add_(0, table.flatten(), x.new_ones(table.numel()))
-    shares = uses[:, None] / table.numel()
+    shares = _source_shares(x, table)[:, None]
     mean = torch.cat([x.mean(0), (x * shares).sum(0)])
     across = x.T @ _reduced(x, table, "mean") / len(x)
     moments = torch.cat([torch.cat([x.T @ x / len(x), across], 1), torch.cat([across.T, x.T @ (x * shares)], 1)])
