@@ -21,7 +21,7 @@ from gcodec.runtime.files import write_whole
 from gcodec.search.evaluation import evaluate
 from gcodec.targets.target import find_target
 
-EXAMPLES = [Path(__file__).parents[1] / "examples" / name / "arch.json" for name in ("modelnet40", "mr")]
+EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*/arch.json"))
 _SHARES = "shares"
 _MOST_TURNS = 100  # of about half a second, in that piece
 

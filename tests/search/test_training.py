@@ -149,10 +149,10 @@ def test_labels_for_each_node_from_a_pyg_data_set(tmp_path, kind):
 
 @pytest.mark.parametrize("reduction", ["max", "min", "mean", "sum"])
 @pytest.mark.parametrize("message", ["target relative", "source", "relative distance"])
-@pytest.mark.parametrize("layers", [0, 1])
-def test_the_faster_algebra_has_the_same_outputs_gradients_and_statistics(reduction, message, layers):
+@pytest.mark.parametrize(("layers", "width"), [(0, 5), (1, 5), (1, 40)], ids=["no layer", "widening", "narrowing"])
+def test_the_faster_algebra_has_the_same_outputs_gradients_and_statistics(reduction, message, layers, width):
     source = make_source(
-        points(30), combine(5), knn(4), aggregate(message, reduction, *[LAYER] * layers), pool(reduction)
+        points(30), combine(width), knn(4), aggregate(message, reduction, *[LAYER] * layers), pool(reduction)
     )
     x, results = torch.tensor(uniform(90, 3)), []
     for model in (GnnModel(source.architecture), HoistedModel(source.architecture)):
@@ -162,7 +162,7 @@ def test_the_faster_algebra_has_the_same_outputs_gradients_and_statistics(reduct
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "data"), [("modelnet40", "modelnet"), ("mr", "mr")])
+@pytest.mark.parametrize(("name", "data"), [("modelnet40", "modelnet"), ("modelnet40-quick", "modelnet"), ("mr", "mr")])
 def test_the_examples_are_small_and_score_as_recorded(tmp_path, name, data):
     folder = ROOT / "examples" / name
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 5e6
