@@ -44,7 +44,7 @@ def compare(pair: Pair, ranker: Ranker, seed: int) -> list[dict[str, object]]:
             x: found.seconds
             for x, found in zip(final, pair.settle([(x, link) for x in final], _TURNS, _PATIENCE_SECONDS), strict=True)
         }
-        best = min(finalists, key=times.__getitem__)
+        best = min((x for x in final if x < len(singles)), key=times.__getitem__)
         names = {"chosen": describe_cuts(mappings[own]), "best": describe_cuts(mappings[best])}
         figures = {"best_ms": 1e3 * times[best], "ratio": times[own] / times[best]}
         rows.append({"seed": seed, "mbps": link.bits_per_second / 1e6, **names, **figures})

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-import torch
-
 from gcodec.runtime.errors import GcodecError
+from gcodec.search.threads import on_threads
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -86,9 +85,5 @@ def open_workers(address: str | None) -> Iterator[Workers]:
 
 def _on_threads(threads: int, function: Callable[..., Result], *arguments: object) -> Result:
     """The thread count decides the order of a sum, and so its last bits."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with on_threads(threads):
         return function(*arguments)
-    finally:
-        torch.set_num_threads(before)

@@ -1,16 +1,17 @@
 """The predictors: the paper's GIN, its ablations, and the residual GIN that gcodec uses."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GCNConv, GINConv, global_add_pool
+from torch_geometric.nn import DenseGCNConv, DenseGINConv
 
 from gcodec.compiler.ops import Array
 from gcodec.search.predictor.features import ArchitectureGraph
+from gcodec.search.threads import on_threads
 
 RESIDUAL = "residual GIN"
 ABLATIONS = ("one-hot GIN", "enhanced GCN", "enhanced GIN")
@@ -20,9 +21,11 @@ _NEGLIGIBLE = 1e-6
 
 
 class Batch(NamedTuple):
+    """Graphs padded to one size. They are so small that matrices are quicker than lists of edges."""
+
     x: Tensor
-    edges: Tensor
-    owners: Tensor  # each node's graph
+    adjacency: Tensor  # a row for each target
+    is_node: Tensor
     costs: Tensor
     fixed: Tensor
 
@@ -42,16 +45,13 @@ def node_features(graph: ArchitectureGraph, variant: str, quantity: str) -> Arra
 
 
 def batched(graphs: Sequence[ArchitectureGraph], features: Sequence[Array], quantity: str) -> Batch:
-    sizes = [len(x) for x in features]
-    starts = accumulate(sizes, initial=0)
-    arrays = (
-        np.concatenate(features),
-        np.concatenate([graph.edges + start for graph, start in zip(graphs, starts, strict=False)], axis=1),
-        np.repeat(np.arange(len(graphs)), sizes),
-        np.concatenate([graph.costs[quantity] for graph in graphs], dtype=np.float32),
-        np.array([graph.fixed[quantity] for graph in graphs], np.float32),
-    )
-    return Batch(*map(torch.from_numpy, arrays))
+    shape = len(graphs), max(map(len, features))
+    x, adjacency, costs = (np.zeros((*shape, width), np.float32) for width in (features[0].shape[1], shape[1], 2))
+    for index, (graph, own) in enumerate(zip(graphs, features, strict=True)):
+        x[index, : len(own)], costs[index, : len(own)] = own, graph.costs[quantity]
+        adjacency[index, graph.edges[1], graph.edges[0]] = 1
+    fixed = np.array([graph.fixed[quantity] for graph in graphs], np.float32)
+    return Batch(*map(torch.from_numpy, (x, adjacency, adjacency.any(axis=2), costs, fixed)))
 
 
 class Network(nn.Module):
@@ -76,31 +76,34 @@ class Network(nn.Module):
         self.register_buffer("floor", torch.zeros(()))
         widths = pairwise([features, *[width] * _LAYERS])
         self.layers = nn.ModuleList(
-            GCNConv(a, b) if variant == "enhanced GCN" else GINConv(_two_layers(a, b, b), aggr="mean")
-            for a, b in widths
+            DenseGCNConv(a, b) if variant == "enhanced GCN" else DenseGINConv(_two_layers(a, b, b)) for a, b in widths
         )
         is_residual = variant == RESIDUAL
         self.head = _two_layers(features + 2 * width if is_residual else width, width, 1 + is_residual)
         nn.init.zeros_(self.head[-1].weight)  # type: ignore[arg-type]
 
     def fit_scales(self, batch: Batch, measured: Tensor) -> None:
-        self.mean, self.spread = batch.x.mean(0), batch.x.std(0).clamp(min=_NEGLIGIBLE)
-        self.least, self.most = batch.x.aminmax(dim=0)
+        x = batch.x[batch.is_node]
+        self.mean, self.spread = x.mean(0), x.std(0).clamp(min=_NEGLIGIBLE)
+        self.least, self.most = x.aminmax(dim=0)
         self.typical = measured.log().mean().exp()
 
     def forward(self, batch: Batch) -> Tensor:
         # Beyond what it has seen, the network holds still and the table carries on.
         x = hidden = (batch.x.clamp(self.least, self.most) - self.mean) / self.spread
+        adjacency = batch.adjacency
+        if self.variant != "enhanced GCN":  # which has its own weighting
+            adjacency = adjacency / adjacency.sum(2, keepdim=True).clamp(min=1)
         for layer in self.layers:
-            hidden = layer(hidden, batch.edges).relu()
-        count = len(batch.fixed)
-        pooled = global_add_pool(hidden, batch.owners, count) / 16  # about a graph's nodes
+            hidden = layer(hidden, adjacency).relu()
+        pooled = (hidden * batch.is_node[..., None]).sum(1) / 16  # about a graph's nodes
         if self.variant != RESIDUAL:
             return torch.as_tensor(self.typical * self.head(pooled)[:, 0].exp() + batch.fixed)
-        correction = self.head(torch.cat([x, hidden, pooled[batch.owners]], dim=1))
+        correction = self.head(torch.cat([x, hidden, pooled[:, None].expand_as(hidden)], dim=2))
         factors = (_MOST_CORRECTION * (correction / _MOST_CORRECTION).tanh()).exp()
-        return torch.as_tensor(global_add_pool(batch.costs * factors, batch.owners, count).sum(1) + batch.fixed)
+        return torch.as_tensor((batch.costs * factors).sum((1, 2)) + batch.fixed)
 
+    @on_threads(1)  # more would only wait for each other, and on a busy machine for a hundred times as long
     @torch.inference_mode()
     def predict(self, graphs: Sequence[ArchitectureGraph], quantity: str) -> Array:
         """With the lower-bound correction: nothing is predicted below `floor` times the table's sum."""

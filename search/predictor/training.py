@@ -15,6 +15,7 @@ from gcodec.search.predictor.features import QUANTITIES, ArchitectureGraph, arch
 from gcodec.search.predictor.network import RESIDUAL, Batch, Network, batched, node_features
 from gcodec.search.predictor.records import Record, Records
 from gcodec.search.predictor.stored import Predictor
+from gcodec.search.threads import on_threads
 
 _LEAST_EXAMPLES = 4  # in each split
 _BATCH = 32
@@ -73,6 +74,7 @@ def train(folder: CostsFolder, recipe: Recipe, say: Callable[[str], None] = lamb
     return predictor
 
 
+@on_threads(1)
 def fit(variant: str, quantity: str, splits: Splits, recipe: Recipe) -> Network:
     """With AdamW on the mean absolute percentage error, as in the paper."""
     examples, checks = splits["train"], splits["validation"]
