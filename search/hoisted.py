@@ -101,8 +101,8 @@ def _hoisted(module: Aggregate, x: Tensor, table: Tensor) -> Tensor:
         reduced = _reduced(sources * scale, table, module.reduction)
         return layer.activate(torch.addcmul(reduced, targets, scale).add_(norm.bias - mean * scale))
     if isinstance(norm, BatchNorm):
+        assert norm.running_mean is not None and norm.running_var is not None
         mean, variance = norm.running_mean, norm.running_var
-        assert mean is not None and variance is not None
         if norm.training:
             mean, variance = _edge_statistics(x, table, torch.cat([own, other], dim=1), bias)
             norm.track(mean, variance, table.numel())
