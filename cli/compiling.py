@@ -104,7 +104,7 @@ def compile_(
 
 
 def _compile_zoo(
-    path: Path, system: "System", output: Path | None, keep_input_local: bool, authority: Path | None
+    path: Path, system: System, output: Path | None, keep_input_local: bool, authority: Path | None
 ) -> None:
     from gcodec.cli import show, show_zoo
     from gcodec.compiler.describe import describe_path

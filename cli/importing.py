@@ -103,7 +103,7 @@ def _module(
     inputs: list[str] | None = None,
     features: int | None = None,
     **options: Any,
-) -> "Imported":
+) -> Imported:
     if weights is None:
         raise GcodecError(f"{model} starts with random weights; give the trained ones with --weights FILE")
     require_torch()
@@ -115,7 +115,7 @@ def _module(
     return from_pyg(module, *example, **options, inputs=inputs, say=_say)
 
 
-def _dgcnn(model: str, **options: Any) -> "Imported":
+def _dgcnn(model: str, **options: Any) -> Imported:
     require_torch()
     from gcodec.search.importing.dgcnn import from_dgcnn
 
@@ -129,7 +129,7 @@ def _slots(
     labels: list[str] | None = None,
     name: str | None = None,
     **stated: Any,
-) -> "Imported":
+) -> Imported:
     from gcodec.search.importing.slots import from_slots, read_encoding
 
     encoding = model if "," in model and not _is_file(model) else read_encoding(Path(model), line)

@@ -121,7 +121,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield advance
 
 
-def _finish(accuracy: "Accuracy | None") -> None:
+def _finish(accuracy: Accuracy | None) -> None:
     errors = accuracy.errors if accuracy else []
     for error in errors:
         print(printable(f"error: {error}"), file=sys.stderr)

@@ -143,7 +143,7 @@ def evaluate(
 
 def hosts_of(
     device: str | None, edge: str | None, address: str | None, threads: int | None, python: str, config: Path | None
-) -> "Hosts":
+) -> Hosts:
     from gcodec.compiler.costs.bench import Hosts
     from gcodec.runtime.link.transport import parse_address
     from gcodec.targets.deploy.ssh import Access

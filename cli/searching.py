@@ -131,7 +131,7 @@ def search(
         )
 
 
-def _show_zoo(outcome: "Outcome") -> None:
+def _show_zoo(outcome: Outcome) -> None:
     from gcodec.cli import show
     from gcodec.search.cosearch.goal import rate_of
     from gcodec.search.cosearch.outcome import Row

@@ -32,7 +32,7 @@ SshConfig = Annotated[Path | None, Option(metavar="FILE", help="in place of ~/.s
 _ASSUMED_BITS_PER_SECOND, _ASSUMED_ROUND_TRIP = 40e6, 2e-3
 
 
-def link_conditions(system: "System", bandwidth: str | None, rtt: str | None) -> tuple["Conditions", str]:
+def link_conditions(system: System, bandwidth: str | None, rtt: str | None) -> tuple[Conditions, str]:
     """The link as it is given, or else profiled, or else assumed; and words that say which."""
     from gcodec.runtime.cost import Conditions
 
@@ -56,7 +56,7 @@ def round_trip_words(seconds: float) -> str:
     return f"a round trip of {rounded(seconds * 1e3)} ms"
 
 
-def size_words(architecture: "Architecture", nodes: int | None) -> str:
+def size_words(architecture: Architecture, nodes: int | None) -> str:
     """The input that is costed. A bound may be far above what is typical, so the user must see which it is."""
     bound = architecture.input.nodes
     if nodes and nodes > bound:

@@ -178,7 +178,7 @@ class Architecture(Strict):
     def text(self) -> TextInput | None:
         return self.input.text if self.input.kind == "graph" else None
 
-    def with_input(self, **changes: object) -> "Architecture":
+    def with_input(self, **changes: object) -> Architecture:
         return self.model_copy(update={"input": self.input.model_copy(update=changes)})
 
     def info(self, trained: bool = True) -> ModelInfo:
@@ -222,7 +222,7 @@ def read_json(path: Path, what: str) -> object:
         raise GcodecError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
     except UnicodeDecodeError:
         raise GcodecError(f"not UTF-8 text; give {what}'s JSON file, saved as UTF-8") from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise GcodecError(f"the JSON nests too deeply, or holds too long a number, to be {what}") from None
 
 

@@ -20,7 +20,7 @@ class Node:
 
     name: str
     op: Op
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
     stage: int
     type: Type = field(init=False)
 
@@ -33,15 +33,15 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.name}: {type(self.op).__name__}>"
 
-    def become(self, op: Op, *inputs: "Node") -> "Node":
+    def become(self, op: Op, *inputs: Node) -> Node:
         """The same value, computed another way."""
         return Node(self.name, op, inputs, self.stage)
 
-    def helper(self, role: str, op: Op, *inputs: "Node") -> "Node":
+    def helper(self, role: str, op: Op, *inputs: Node) -> Node:
         """A new value on the way to this one."""
         return Node(f"{self.name}/{role}", op, inputs, self.stage)
 
-    def made_by(self, op: "OpClass", stage: int) -> bool:
+    def made_by(self, op: OpClass, stage: int) -> bool:
         """Whether a pass working in `stage` may look inside this value and find `op`."""
         return self.stage == stage and isinstance(self.op, op)
 
@@ -58,7 +58,7 @@ class Graph:
     stages: int
 
     @cached_property
-    def dag(self) -> "nx.DiGraph[Node]":
+    def dag(self) -> nx.DiGraph[Node]:
         dag: nx.DiGraph[Node] = nx.DiGraph()
         dag.add_node(self.output)
         pending = [self.output]
@@ -82,7 +82,7 @@ class Graph:
         """By name, so that a rule can ask about a node that it has already rebuilt."""
         return self._readers[node.name] == 1
 
-    def rewrite(self, rule: Callable[[Node], Node | None]) -> "Graph":
+    def rewrite(self, rule: Callable[[Node], Node | None]) -> Graph:
         """Offers each node to `rule` with its inputs already rewritten. `None` keeps the node."""
         rewritten: dict[Node, Node] = {}
         for node in self.nodes:

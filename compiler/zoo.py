@@ -106,7 +106,7 @@ class Member:
             distinct.setdefault(source.digest, source)
         return list(distinct.values())
 
-    def without(self, is_unwanted: Callable[[Source], bool]) -> "Member":
+    def without(self, is_unwanted: Callable[[Source], bool]) -> Member:
         """Drops such mappings. If the model's own is one, it loses its cuts."""
         source = self.source
         kept = [x for x in self.mappings if not is_unwanted(replace(source, architecture=x.architecture))]

@@ -57,5 +57,5 @@ def load_checkpoint(path: Path, trainer: Trainer, identity: dict[str, object]) -
         trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
         score = saved["best_score"] and Score(*saved["best_score"])
         return Progress(identity, saved["epochs"], saved["best_epoch"], score, best, Spent(*saved.get("spent", ())))
-    except (SafetensorError, KeyError, ValueError, RuntimeError):
+    except SafetensorError, KeyError, ValueError, RuntimeError:
         raise GcodecError(f"{path} is damaged, or is not a checkpoint of gcodec's; pass --restart") from None

@@ -22,7 +22,7 @@ _HOST = find_target("host")
 
 
 @cache
-def _knn(width: int, table: Type) -> "DirectKernel":
+def _knn(width: int, table: Type) -> DirectKernel:
     from gcodec.compiler.native.direct import DirectKernel
     from gcodec.compiler.native.kernels.knn import Knn
 
@@ -30,7 +30,7 @@ def _knn(width: int, table: Type) -> "DirectKernel":
 
 
 @cache
-def _winners(width: int, degree: int | None = None) -> "DirectKernel":
+def _winners(width: int, degree: int | None = None) -> DirectKernel:
     """With no degree, the kernel for the gradient."""
     from gcodec.compiler.native.direct import DirectKernel
     from gcodec.compiler.native.kernels.winners import CreditWinners, Winners

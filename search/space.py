@@ -105,7 +105,7 @@ class Space:
         self.genes = self.file.slots + 2
 
     @classmethod
-    def builtin(cls, kind: str, plain: bool = False) -> "Space":
+    def builtin(cls, kind: str, plain: bool = False) -> Space:
         """For an input of that kind: points, graph or text."""
         return cls(BUILTIN / ("points.toml" if kind == "points" else "graphs.toml"), plain)
 

@@ -16,17 +16,17 @@ class Spent(NamedTuple):
     cpu: float = 0.0
 
     @classmethod
-    def now(cls) -> "Spent":
+    def now(cls) -> Spent:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return cls(time.monotonic(), time.process_time() + children.ru_utime + children.ru_stime)
 
-    def plus(self, other: "Spent") -> "Spent":
+    def plus(self, other: Spent) -> Spent:
         return Spent(self.wall + other.wall, self.cpu + other.cpu)
 
-    def minus(self, other: "Spent") -> "Spent":
+    def minus(self, other: Spent) -> Spent:
         return Spent(self.wall - other.wall, self.cpu - other.cpu)
 
-    def elapsed(self) -> "Spent":
+    def elapsed(self) -> Spent:
         """Since `now` gave this."""
         return Spent.now().minus(self)
 

@@ -56,7 +56,7 @@ class Authority:
         self.certificate = self._certificate.public_bytes(Encoding.PEM)
 
     @classmethod
-    def open_or_create(cls, folder: Path, say: Callable[[str], None]) -> "Authority":
+    def open_or_create(cls, folder: Path, say: Callable[[str], None]) -> Authority:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with locked(folder):
             if not (folder / _KEY_FILE).exists():
@@ -147,7 +147,7 @@ def _read(path: Path) -> _Identity:
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError
         return key, x509.load_pem_x509_certificate(path.read_bytes())
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise GcodecError(f"{path} is damaged; restore it, or compile with a new --authority folder") from None
 
 

@@ -44,7 +44,7 @@ class Isa:
     target: str  # the built-in target to recommend for such a machine
     features: tuple[Feature, ...] = ()
     saved_state: int = 0  # the XCR0 bits of its registers
-    older: "Isa | None" = None
+    older: Isa | None = None
     emulated_cpu: str = "max"  # where qemu has one, a model with no more than these instructions
     llvm_features: tuple[str, ...] = ()  # beyond those of the CPU's model
 

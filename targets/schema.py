@@ -5,7 +5,7 @@ import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -19,9 +19,6 @@ class Strict(BaseModel):
     """A part of a document that takes no unknown key and converts no value."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
-
-Document = TypeVar("Document", bound=Strict)
 
 
 def quoted(value: object) -> str:
@@ -48,7 +45,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise GcodecError(f"not valid TOML in UTF-8: {error}") from None
 
 
-def validate(model: type[Document], document: object) -> Document:
+def validate[Document: Strict](model: type[Document], document: object) -> Document:
     """The document as `model`, or a `GcodecError` that starts with the path of the fault."""
     try:
         return model.model_validate(document)

@@ -99,7 +99,7 @@ class Pair:
         bundle = self._folder / "bundle"
         try:
             compile_models([[source] for source in named], device, edge, bundle, fallback=False, checks=False)
-        except (GcodecError, OSError):
+        except GcodecError, OSError:
             raise
         except Exception as error:  # a fault of the compiler's, which every resumed collection would meet again
             raise GcodecError(f"the compiler failed: {error!r:.300}") from error
@@ -155,7 +155,7 @@ class Pair:
                     errors[index], wanted[index] = error, 0
                     continue
                 after = self._slowness()
-                if _is_skewed(turn, conditions, slowness := list(map(max, before, after))):
+                if _is_skewed(turn, conditions, slowness := list(map(max, before, after, strict=True))):
                     own.append(turn._replace(slowness=slowness))
                     continue
                 own.append(turn)

@@ -118,10 +118,10 @@ class _Choices:
                 (load, path)
                 for earlier, edge in self._graph.pred[state].items()
                 for before, path in labels[earlier]
-                if all(map(le, load := tuple(map(add, before, edge["load"])), room))
+                if all(map(le, load := tuple(map(add, before, edge["load"], strict=True)), room, strict=True))
             ]
             for load, path in sorted(offers, key=lambda offer: sum(offer[0])):
-                if not any(all(map(le, other, load)) for other, _ in front):
+                if not any(all(map(le, other, load, strict=True)) for other, _ in front):
                     front.append((load, [*path, state]))
         return (path for _, path in sorted(labels[self._result], key=lambda label: (max(label[0]), sum(label[0]))))
 

@@ -21,7 +21,7 @@ class Effort(NamedTuple):
     seconds: float = 0.0
     joules: float = 0.0
 
-    def plus(self, other: "Effort") -> "Effort":
+    def plus(self, other: Effort) -> Effort:
         return Effort(self.seconds + other.seconds, self.joules + other.joules)
 
 
@@ -37,7 +37,7 @@ class Crossing(NamedTuple):
 class Segment:
     """Grows from its end to its start, since what an operation costs depends on what reads it."""
 
-    costs: "ChainCosts"
+    costs: ChainCosts
     side: int
     live: int  # the values that are still to be read, at its start
     kept: int = field(init=False)  # the same at its end
@@ -104,7 +104,7 @@ class Segment:
         chain = self.costs.chain
         return self.costs.effort(self.side, [chain.kernels.sorting()] * (self.read >> chain.input_edges & 1))
 
-    def copy(self) -> "Segment":
+    def copy(self) -> Segment:
         twin = Segment(self.costs, self.side, self.kept)
         vars(twin).update(vars(self), pools=dict(self.pools), layers=dict(self.layers), efforts=dict(self.efforts))
         return twin

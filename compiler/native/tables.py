@@ -109,7 +109,7 @@ class _Writer:
         entries = []
         for index in range(code.plan.graph.stages):
             steps = code.steps.get(index, [])
-            table = self.array("step", map(self.step, steps, [None, *steps]))
+            table = self.array("step", map(self.step, steps, [None, *steps], strict=False))
             entries.append(_braces(index in code.steps, len(steps), table, *layouts[index : index + 2]))
         return self.array("partition_code", entries)
 

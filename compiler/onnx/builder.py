@@ -92,7 +92,7 @@ class Builder:
         """The matrices `body(trip)`, of these element types, each stacked along a new first axis."""
         trip, going = self._fresh("trip"), self._fresh("going")
         with self._nested() as nodes:
-            outputs = [_scalar(self.op("Identity", going), BOOL), *map(_matrix, body(trip), types)]
+            outputs = [_scalar(self.op("Identity", going), BOOL), *map(_matrix, body(trip), types, strict=True)]
         graph = helper.make_graph(nodes, self._fresh("body"), [_scalar(trip, INT64), _scalar(going, BOOL)], outputs)
         return self.multiple("Loop", len(types), trips, self.constant(True, bool), body=graph)
 

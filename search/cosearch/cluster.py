@@ -4,20 +4,16 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 from gcodec.runtime.errors import GcodecError
 from gcodec.search.threads import on_threads
-
-Shared = TypeVar("Shared")
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Workers:
     """This process alone."""
 
-    def map(
+    def map[Shared, Item, Result](
         self, function: Callable[[Shared, Item], Result], shared: Shared, items: Sequence[Item], threads: int
     ) -> Iterator[tuple[int, Result]]:
         """Gives each item's position with its result, as it is finished."""
@@ -34,7 +30,7 @@ class Cluster(Workers):
         self.cores, self.gpus = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         self._stored: tuple[object, Any] = (None, None)
 
-    def map(
+    def map[Shared, Item, Result](
         self,
         function: Callable[[Shared, Item], Result],
         shared: Shared,
@@ -83,7 +79,7 @@ def open_workers(address: str | None) -> Iterator[Workers]:
         ray.shutdown()
 
 
-def _on_threads(threads: int, function: Callable[..., Result], *arguments: object) -> Result:
+def _on_threads[Result](threads: int, function: Callable[..., Result], *arguments: object) -> Result:
     """The thread count decides the order of a sum, and so its last bits."""
     with on_threads(threads):
         return function(*arguments)

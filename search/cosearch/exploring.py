@@ -41,7 +41,7 @@ class Explorer:
         strategy: Strategy,
         seed: int,
         judge: Callable[[Sequence[Architecture]], list[float]],
-        report: Callable[["Explorer"], None] = lambda _: None,
+        report: Callable[[Explorer], None] = lambda _: None,
     ) -> None:
         self._spec, self._classes = problem.input, len(problem.task.architecture.labels or ())
         self._ranker, self._strategy, self._seed, self._judge, self._report = ranker, strategy, seed, judge, report

@@ -96,7 +96,7 @@ class Finals:
             record: Any = json.loads(record_path(path).read_bytes())
             split = record["settings"]["seed"], record["settings"]["validation"]
             accuracy, test = float(record["validation"]["accuracy"]), record.get("test") and record["test"]["overall"]
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise GcodecError(f"{record_path(path)} is damaged; {again}") from None
         if fingerprint(source.architecture) != candidate.key or source.architecture.labels != architecture.labels:
             raise GcodecError(f"{path} is not this finalist; {again}")

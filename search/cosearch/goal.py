@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     basis: Basis
     energy_basis: Basis
 
-    def slowed(self, factor: float) -> "Placement":
+    def slowed(self, factor: float) -> Placement:
         return self._replace(seconds=self.seconds * factor, joules=self.joules and self.joules * factor)
 
     def __str__(self) -> str:

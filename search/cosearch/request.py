@@ -49,7 +49,7 @@ def check_state(state: Path, identity: dict[str, Any], restart: bool) -> None:
         return
     try:
         saved = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise GcodecError(f"{path} is damaged; pass --restart") from None
     for key, value in json.loads(json.dumps(identity)).items():
         if saved.get(key) != value:

@@ -16,7 +16,7 @@ class Segment(NamedTuple):
     width: int
     route: tuple[str, ...] = ()
 
-    def then(self, step: str) -> "Segment":
+    def then(self, step: str) -> Segment:
         """Only the last step is told apart, and whether there were others, or most blocks would seldom be trained."""
         return self._replace(route=("later", step) if self.route else (step,))
 

@@ -19,7 +19,7 @@ def array_names(path: Path) -> Collection[str]:
     try:
         with zipfile.ZipFile(path) as archive:
             return [name.removesuffix(".npy") for name in archive.namelist()]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+    except zipfile.BadZipFile, NotImplementedError, ValueError:
         raise GcodecError(f"{path}: not a whole NumPy file of numbers; save it with numpy.savez") from None
 
 

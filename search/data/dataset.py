@@ -41,7 +41,7 @@ class Dataset:
     test: Callable[[], Split] | None
     test_title: str = field(default="the test split", kw_only=True)
 
-    def divided(self) -> "Dataset":
+    def divided(self) -> Dataset:
         """With no test split of its own, it sets aside a tenth, which is the same whatever a run's seed."""
         if self.test or not self.train:
             return self

@@ -1,6 +1,7 @@
 """How a module takes a sample, learnt from an example so that it can be called on samples of any size."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from annotationlib import Format
 from torch import Tensor, nn
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import Sequential

@@ -82,7 +82,7 @@ def _literal(text: str) -> Any:
     """A Python literal, JSON's spelling of one, or else the text itself."""
     try:
         return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return text
 
 

@@ -19,7 +19,7 @@ class Imported:
     source: Source
 
     @classmethod
-    def of(cls, document: Mapping[str, Any], weights: Mapping[str, Array] | None) -> "Imported":
+    def of(cls, document: Mapping[str, Any], weights: Mapping[str, Array] | None) -> Imported:
         """`document` is an `arch.json`, in which `None` stands for a key that is left out."""
         architecture = parse_architecture({**document, "input": _stated(document["input"])})
         shapes = weight_shapes(architecture)

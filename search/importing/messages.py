@@ -26,7 +26,7 @@ class _Message:
     act: Act = "none"
     later: tuple[EdgeLayer, ...] = ()
 
-    def then_linear(self, weight: Array, bias: Array) -> "_Message":
+    def then_linear(self, weight: Array, bias: Array) -> _Message:
         if (self.later[-1].act if self.later else self.act) != "none":
             return replace(self, later=(*self.later, EdgeLayer(weight, bias, "none")))
         if self.later:
@@ -35,13 +35,13 @@ class _Message:
         terms = {term: weight @ matrix for term, matrix in self.terms.items()}
         return replace(self, terms=terms, bias=weight @ self.bias + bias)
 
-    def then_activation(self, act: Act, width: int) -> "_Message":
+    def then_activation(self, act: Act, width: int) -> _Message:
         message = self.then_linear(np.eye(width), np.zeros(width))
         if not message.later:
             return replace(message, act=act)
         return replace(message, later=(*message.later[:-1], replace(message.later[-1], act=act)))
 
-    def plus(self, other: "_Message") -> "_Message":
+    def plus(self, other: _Message) -> _Message:
         if self.act != "none" or other.act != "none":
             raise Unsupported("joins or adds messages after an activation, where they must be one chain of layers")
         if self.graph is not other.graph:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from gcodec.search.importing.values import (
 )
 
 Rule = Callable[..., Value | list[Value]]
-_AnyRule = TypeVar("_AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 _REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "add": "sum", "mean": "mean", "avg": "mean"}
@@ -38,8 +37,8 @@ _PLAIN: dict[str, Act] = {"relu": "relu", "relu6": "relu6", "silu": "silu", "sig
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
-def _rule(*names: str) -> Callable[[_AnyRule], _AnyRule]:
-    def register(rule: _AnyRule) -> _AnyRule:
+def _rule[Own: Rule](*names: str) -> Callable[[Own], Own]:
+    def register(rule: Own) -> Own:
         RULES.update(dict.fromkeys(names, rule))
         return rule
 

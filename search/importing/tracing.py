@@ -100,7 +100,7 @@ class _Tracer(TorchFunctionMode):
             with evaluating(self.model, without=["fused_aggr"]), _as_single_calls(scatter, gcn_norm):
                 with self.watching_submodules(), self:
                     output = self.model(*arguments)
-        except (GcodecError, _Ambiguous):
+        except GcodecError, _Ambiguous:
             raise
         except Exception as error:
             place, fault = self.place(traceback.extract_tb(error.__traceback__)), f"{type(error).__name__}: {error}"

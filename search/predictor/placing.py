@@ -27,7 +27,7 @@ class Lossy:
     most_loss: float
 
     @classmethod
-    def parse(cls, names: str, data: Path, most_loss: float) -> "Lossy":
+    def parse(cls, names: str, data: Path, most_loss: float) -> Lossy:
         given = [name.strip().lower() for name in names.split(",")]
         for name in set(given).difference(_LOSSY):
             raise GcodecError(f"--allow-codecs: unknown value {quoted(name)}; {suggestion(name, _LOSSY)}")

@@ -22,7 +22,7 @@ _SHORTLIST = 8
 @dataclass(frozen=True)
 class Ranker:
     system: System
-    predictor: "Predictor | None" = None
+    predictor: Predictor | None = None
 
     def expect(self, architecture: Architecture, conditions: Conditions) -> Expectation:
         return self.expect_all([architecture], conditions)[0]
@@ -55,7 +55,7 @@ class Ranker:
     ) -> Mapped:
         count = _SHORTLIST if self._is_known(architecture) and objective != "throughput" else 1
         mappings = best_mappings(architecture, self.system, conditions, objective, keep_input_local, codec, count)
-        choices = map(Mapped, mappings, self.expect_all(mappings, conditions))
+        choices = map(Mapped, mappings, self.expect_all(mappings, conditions), strict=True)
         return min(choices, key=lambda choice: score(choice.expected, objective))
 
     def _is_known(self, architecture: Architecture) -> bool:

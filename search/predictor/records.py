@@ -91,7 +91,7 @@ class Records:
                 if line.strip():
                     self._take(json.loads(line))
                     self._whole_bytes = offset + len(line.rstrip())
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 # The last may be what a kill left of a record, which the next one overwrites.
                 if line.endswith(b"\n") or not self._whole_bytes:
                     raise GcodecError(f"line {number} is not valid JSON in UTF-8") from None

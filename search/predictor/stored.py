@@ -38,7 +38,7 @@ class Predictor:
         write_whole(folder.path / PREDICTOR, safetensors.torch.save(tensors, {"gcodec": about.model_dump_json()}))
 
     @classmethod
-    def load(cls, folder: CostsFolder, system: System) -> "Predictor":
+    def load(cls, folder: CostsFolder, system: System) -> Predictor:
         path, renewal = folder.path / PREDICTOR, folder.command("predictor train")
         if not path.exists():
             raise GcodecError(f"there is no {path}; make it with {renewal}")
@@ -55,7 +55,7 @@ class Predictor:
                 if own or not networks:
                     networks[quantity] = Network(RESIDUAL, len(own["mean"]), len(own["head.0.bias"])).eval()
                     networks[quantity].load_state_dict(own)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
+        except safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError:
             raise GcodecError(f"{path}: it is not a whole predictor; renew it with {renewal}") from None
         except GcodecError as error:
             raise GcodecError(f"{path}: {error}; renew it with {renewal}") from None

@@ -29,7 +29,7 @@ class StationLost(GcodecError):
 
 
 class Station:
-    def __init__(self, name: str, process: "subprocess.Popen[bytes]", errors: IO[bytes]) -> None:
+    def __init__(self, name: str, process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
         assert process.stdin and process.stdout
         self.name, self._process, self._errors = name, process, errors
         self._requests, self._answers = process.stdin, process.stdout

@@ -54,10 +54,10 @@ class Work:
     def at(self, nodes: int, edges: int) -> float:
         return self.fixed + self.per_node * nodes + self.per_edge * edges + self.per_pair * nodes * nodes
 
-    def __add__(self, other: "Work") -> "Work":
+    def __add__(self, other: Work) -> Work:
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def __mul__(self, factor: float) -> "Work":
+    def __mul__(self, factor: float) -> Work:
         return Work(self.fixed * factor, self.per_node * factor, self.per_edge * factor, self.per_pair * factor)
 
 

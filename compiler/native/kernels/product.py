@@ -41,7 +41,7 @@ class Panels:
     vectors: int
 
     @classmethod
-    def at_most(cls, width: int, lanes: int, vectors: int) -> "Panels":
+    def at_most(cls, width: int, lanes: int, vectors: int) -> Panels:
         total = -(-width // lanes)
         return cls(width, lanes, -(-total // -(-total // vectors)))
 
@@ -85,7 +85,7 @@ class Tiling:
     by_lane: bool
 
     @classmethod
-    def choose(cls, isa: Isa, width: int, one_row: bool = False, spare: int = 1) -> "Tiling":
+    def choose(cls, isa: Isa, width: int, one_row: bool = False, spare: int = 1) -> Tiling:
         """The tile that fits the registers and needs the fewest cycles for a row. A product takes `spare` more."""
         by_lane = multiplies_by_lane(isa) and spare <= 1
         if one_row:

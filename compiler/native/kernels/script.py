@@ -207,7 +207,7 @@ class Memory:
         self.pointer = T.handle(dtype) if pointer is None else pointer
         self._buffer = T.decl_buffer((2**31 - 1,), dtype, data=self.pointer, align=1, layout=None)
 
-    def starting_at(self, start: Expr) -> "Memory":
+    def starting_at(self, start: Expr) -> Memory:
         """The same memory, with `start` as the index of its first element."""
         return Memory(self.dtype, self.pointer, start)
 

@@ -105,7 +105,7 @@ class Branch:
     def middle(self) -> Expr:
         return (self.first + self.end) >> 1
 
-    def half(self, side: Expr) -> "Branch":
+    def half(self, side: Expr) -> Branch:
         """`side` is 0 or 1."""
         middle = let(self.middle)
         first, end = self.first + side * (middle - self.first), middle + side * (self.end - middle)
