@@ -72,6 +72,7 @@ class _SpaceFile(Strict):
     heads: list[Annotated[list[arch.Width], Field(max_length=8)]] = Field(default=[[]], min_length=1)
     widest: arch.Width = 1024
     norm: Literal["none", "batch"] = "batch"
+    text_norm: Literal["none", "batch"] | None = None
     act: arch.ActName = "relu"
     word_features: arch.Width = 256
     choices: list[_Table] = Field(min_length=1, max_length=limits.LIST_ITEMS)
@@ -144,7 +145,7 @@ class Space:
 
     def build(self, design: Design, spec: InputSpec, classes: int) -> Architecture:
         """Identities are left out, so designs that differ only in where those stand give equal architectures."""
-        head = [{"op": "combine", **self._layer(dim)} for dim in design.head]
+        head = [{"op": "combine", **self._layer(dim, spec)} for dim in design.head]
         ops = [*self._operations(design, spec), *head, {"op": "combine", "dim": classes}]
         return parse_architecture({"input": spec.model_copy(update={"nodes": design.nodes}), "ops": ops})
 
@@ -185,8 +186,9 @@ class Space:
             return bool(option["op"] != "communicate")
         return option.get("mode", "identity") == "identity" and not (option["op"] == "aggregate" and "dim" in option)
 
-    def _layer(self, dim: int) -> Option:
-        return {"dim": dim, "norm": self.file.norm, "act": self.file.act}
+    def _layer(self, dim: int, spec: InputSpec) -> Option:
+        is_text = spec.kind == "graph" and spec.text is not None
+        return {"dim": dim, "norm": (is_text and self.file.text_norm) or self.file.norm, "act": self.file.act}
 
     def _operations(self, design: Design, spec: InputSpec) -> list[Option]:
         ops: list[Option] = []
@@ -227,7 +229,8 @@ class Space:
                 _require(width <= self.file.widest, f"a width of {width} is past widest")
             if "dim" in option:
                 layers.append((name, width))
-                layer, rest = self._layer(width), {key: value for key, value in option.items() if key != "dim"}
+                layer = self._layer(width, spec)
+                rest = {key: value for key, value in option.items() if key != "dim"}
                 option = rest | (layer if op == "combine" else {"mlp": [layer]})
             ops.append(option)
         _require(is_pooled, "there is no pool")

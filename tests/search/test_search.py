@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from gcodec.compiler.arch import GraphInput, PointsInput
+from gcodec.compiler.arch import GraphInput, PointsInput, TextInput
 from gcodec.compiler.costs.cuts import single_cuts
 from gcodec.compiler.costs.system import CostsFolder
 from gcodec.compiler.frontend import weight_shapes
@@ -119,6 +119,12 @@ def test_every_design_and_each_smaller_one_is_an_architecture_that_the_supernet_
             shared = {f"{x.prefix}.weight": (x.dim, sum(n for _, n in x.blocks)) for x in shared_layers(architecture)}
             assert shared == {name: shape for name, shape in shapes.items() if len(shape) == 2}
     assert seen - {"sample"} == {"aggregate", "combine", "pool", "communicate" if plain else "connect"}
+
+
+def test_graphs_get_batch_norms_and_text_gets_none():
+    for spec, norm in ((GRAPH, "batch"), (GRAPH.model_copy(update={"text": TextInput()}), "none")):
+        ops = Space.builtin("graph").sample(np.random.default_rng(0), spec, 2).ops
+        assert {op.norm for op in ops[:-1] if op.op == "combine"} == {norm}
 
 
 @pytest.mark.parametrize(
