@@ -47,7 +47,7 @@ class OnnxEngine:
 
     def start(self, request: Request, sample: Sample) -> None:
         with np.errstate(over="ignore"):
-            x = sample.x.astype(np.float32 if request.plan.model.normalize == "none" else np.float64)
+            x = np.array(sample.x, "float32" if request.plan.model.normalize == "none" else "float64")
         if not np.isfinite(x).all():
             raise InputError("a value is NaN, infinite or too large for float32; remove such points first")
         edge_index = np.zeros((2, 0), np.int64) if sample.edge_index is None else sample.edge_index

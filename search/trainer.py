@@ -80,7 +80,7 @@ class Trainer(nn.Module):
         batches = np.array_split(random.permutation(len(examples)), math.ceil(len(examples) / self.recipe.batch_size))
         total = torch.zeros((), device=self.device)  # read once, since each read makes a GPU run dry
         for step, members in enumerate(batches):
-            chosen = [examples[index] for index in members]
+            chosen = [examples[index] for index in members.tolist()]
             if self.input.kind == "points":
                 chosen = [subset(example, random.permutation(len(example.x))[:nodes]) for example in chosen]
             done = (epoch + (step + 0.5) / len(batches)) / self.recipe.epochs

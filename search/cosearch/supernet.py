@@ -118,7 +118,7 @@ def _replace(module: nn.Module, **tensors: Tensor | None) -> None:
 
 
 def calibration_samples(train: Sequence[Example]) -> list[Example]:
-    return [train[index] for index in np.random.default_rng(0).permutation(len(train))[:_CALIBRATION_SAMPLES]]
+    return [train[index] for index in np.random.default_rng(0).permutation(len(train))[:_CALIBRATION_SAMPLES].tolist()]
 
 
 class SupernetTrainer(Trainer):
