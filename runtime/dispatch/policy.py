@@ -78,7 +78,7 @@ class Dispatcher:
         self._constraints, self._power, self._link = constraints, power, link
         self._gives_up, self._clock = gives_up, clock
         self.forecast = Forecast(plans)
-        self.prober = link and Prober(link, self.forecast, clock)
+        self.prober = Prober(link, self.forecast, clock) if link else None
         nodes, edges = max(plan.model.nodes for plan in plans), max(plan.model.edges for plan in plans)
         self._widest = plans[0].model._replace(name=name, nodes=nodes, edges=edges)
         self._merits = {plan.position: _merit(plan) for plan in plans}
