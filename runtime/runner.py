@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from functools import partial
 from time import perf_counter
@@ -12,6 +11,7 @@ from gcodec.runtime.choice import Choice, Chooser, Trip
 from gcodec.runtime.errors import CLOSED, GcodecError, InputError, LinkError, Unreachable
 from gcodec.runtime.fitting import Fitter, Given
 from gcodec.runtime.link.visit import Visit
+from gcodec.runtime.lock import Lock
 from gcodec.runtime.manifest import SIDES
 from gcodec.runtime.output import Output, Stage
 from gcodec.runtime.request import Engine, Request
@@ -27,11 +27,11 @@ class Engines:
     def __init__(self, device: Engine, edge: Engine | None = None) -> None:
         self._sides = [device, edge] if edge else [device]
         self.has_edge = edge is not None
-        self._turn, self._next_in_line = threading.Lock(), threading.Lock()
+        self._turn, self._next_in_line = Lock(), Lock()
 
     def run(self, request: Request, sample: Sample | None, stages: list[Stage]) -> Output | None:
         """Starts on `sample`, or else resumes. Goes on to the result, or until the request needs another machine."""
-        # Or a thread that comes straight back would take every turn. A bare `acquire` could be lost to Ctrl-C.
+        # Or a thread that comes straight back would take every turn.
         with self._next_in_line, self._turn:
             pass
         with self._turn:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 from collections import Counter
 from time import perf_counter
 from typing import Callable, NamedTuple, Sequence
@@ -14,6 +13,7 @@ from gcodec.runtime.cost import Conditions, Power, Route
 from gcodec.runtime.dispatch.forecast import Forecast, conditions_of
 from gcodec.runtime.dispatch.probes import EdgeLink, Prober
 from gcodec.runtime.errors import printable
+from gcodec.runtime.lock import Lock
 from gcodec.runtime.manifest import ModelInfo, PlanInfo
 
 _REVIEW_SECONDS, _HURRIED_REVIEW_SECONDS = 0.1, 0.01
@@ -82,7 +82,7 @@ class Dispatcher:
         nodes, edges = max(plan.model.nodes for plan in plans), max(plan.model.edges for plan in plans)
         self._widest = plans[0].model._replace(name=name, nodes=nodes, edges=edges)
         self._merits = {plan.position: _merit(plan) for plan in plans}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._choices: list[Choice] = []  # the current one, and then all from the best
         self._was_linked, self._is_hurried, self._reviewed_at = False, False, -math.inf
         self._taken_at, self._requests = 0.0, 0

@@ -20,6 +20,7 @@ from gcodec.runtime.link.packing import Encoding, Packer
 from gcodec.runtime.link.session import Session
 from gcodec.runtime.link.transport import CONNECT_SECONDS, Transport
 from gcodec.runtime.link.visit import Echo, Probe, Visit
+from gcodec.runtime.lock import Lock
 from gcodec.runtime.manifest import PlanInfo
 
 # A working edge speaks four times a second. With nothing to fall back on, giving up sooner would gain nothing.
@@ -44,9 +45,9 @@ class RemoteEdge:
         self._process = os.getpid()
         self._packers: dict[tuple[bytes, int], Packer] = defaultdict(Packer)
         self.gauge = Gauge()
-        self._lock = threading.Lock()  # over the session and the visits
-        self._receiving = threading.Lock()  # taken first, by the one thread that may read
-        self._posting = threading.Lock()  # of its own, so that a pipeline never waits on the socket
+        self._lock = Lock()  # over the session and the visits
+        self._receiving = Lock()  # taken first, by the one thread that may read
+        self._posting = Lock()  # of its own, so that a pipeline never waits on the socket
         self._session: Session | None = None
         self._failure: Exception | None = None  # that a caller met while it read
         self._visits: dict[int, Visit] = {}
@@ -94,7 +95,7 @@ class RemoteEdge:
             self._bell.ring()
             return
         session, number = self._dispatch(visit)
-        if session and visit.overlapped is None and not self._receiving.locked():
+        if session and visit.overlapped is None and self._receiving.is_free():
             with self._receiving:
                 self._attend(session, number)
         if visit.patience and number in self._visits:
