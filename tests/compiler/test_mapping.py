@@ -51,7 +51,7 @@ def test_a_mapping_equals_exhaustive_search(seed):
 
 
 def test_a_long_link_carries_only_a_window_of_requests():
-    architecture = make_source(points(256), combine(128), combine(128), pool("max")).architecture
+    architecture = make_source(points(256), *[combine(128, act="relu")] * 2, pool("max")).architecture
     near, far = (best_mapping(architecture, SYSTEM, Conditions(1e9, delay), "throughput") for delay in (0, 1))
     assert COMMUNICATE["op"] in [op.op for op in near.architecture.ops] and far.architecture == architecture
     assert SYSTEM.expect(near.architecture, Conditions(1e9, 1)).throughput == pytest.approx(MOST_IN_FLIGHT, rel=0.01)
