@@ -2,14 +2,16 @@ PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 PACKAGES := cli compiler runtime search targets
 
-.PHONY: demo test lint install
+.PHONY: demo test pytest lint install
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 install: .venv/.installed
 
-test: lint
+test: lint pytest
+
+pytest: .venv/.installed-dev
 	$(BIN)/pytest -q -n auto
 
 # mypy finds a package by its folder's name, so it reads the source through links under the names they import as.

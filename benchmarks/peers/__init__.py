@@ -13,6 +13,10 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Older OpenVINOs ignore that variable, but all fall back on a silent stand-in when this module cannot be imported.
 sys.modules.update({"openvino_telemetry": None})  # type: ignore[dict-item]
 
+from gcodec.search.trainer import keep_freed_memory  # noqa: E402
+
 from .engines import HOISTED_PEERS, PEERS, SETTLE_SECONDS  # noqa: E402
+
+keep_freed_memory()  # or torch spends up to a third of its time faulting its large tensors in again
 
 __all__ = ["HOISTED_PEERS", "PEERS", "SETTLE_SECONDS"]
