@@ -24,7 +24,6 @@ from gcodec.runtime.agreement import relative_error
 from gcodec.runtime.bench.measure import random_samples
 from gcodec.runtime.cost import Load
 from gcodec.runtime.inputs.words import WordTable
-from gcodec.search.trainer import keep_freed_memory
 from gcodec.targets.target import find_target
 
 PYG, COMPILED = "PyG", "compiled"
@@ -52,7 +51,6 @@ def inputs_of(source: Source) -> list[Any]:
 def _pyg(source: Source) -> Step:
     """With the quick kNN of the other benchmarks' PyG."""
     torch.set_num_threads(1)
-    keep_freed_memory()  # or its time depends on what the process allocated before
     return pyg_step(source, PygModel)
 
 
